@@ -1,0 +1,265 @@
+"""The Rust core. Every method is thread-safe, and none waits for a lock while it holds the GIL."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, final, overload, type_check_only
+
+from typing_extensions import Buffer
+
+__all__ = [
+    "EventBatch",
+    "Index",
+    "InvalidInputError",
+    "LimitExceededError",
+    "Match",
+    "Matches",
+    "SnapshotError",
+    "UnknownModelError",
+    "__version__",
+    "block_hashes",
+    "decode_matches",
+    "pack_hashes",
+    "pack_tokens",
+]
+
+__version__: str
+
+_T = TypeVar("_T")
+_Integers: TypeAlias = Sequence[int] | Buffer
+_Tier: TypeAlias = Literal["npu", "cpu", "disk"]
+_Role: TypeAlias = Literal["worker", "node_pool", "central_pool"]
+
+class InvalidInputError(ValueError):
+    """The input is wrong; the message names the field."""
+
+class LimitExceededError(InvalidInputError):
+    """The input is larger than a setting allows; the message names the setting."""
+
+class UnknownModelError(LookupError):
+    """Nothing is registered for that model and tenant."""
+
+class SnapshotError(ValueError):
+    """A snapshot is damaged, or of a newer format."""
+
+def block_hashes(token_ids: _Integers, block_size: int) -> list[int]:
+    """One unsigned content hash per whole block."""
+
+def pack_tokens(token_ids: _Integers) -> bytes:
+    """Little-endian 32-bit words: the packed body of `/query`."""
+
+def pack_hashes(block_hashes: _Integers) -> bytes:
+    """Little-endian 64-bit words: the packed body of `/query_by_hash`. Signed hashes keep their bits."""
+
+def decode_matches(reply: bytes) -> Matches:
+    """Reads a MessagePack reply of a query route."""
+
+@final
+class Match:
+    """One worker's answer. Ends are positions in blocks."""
+
+    @property
+    def matched_tokens(self) -> int: ...
+    @property
+    def npu_blocks(self) -> int: ...
+    @property
+    def cpu_blocks(self) -> int: ...
+    @property
+    def disk_blocks(self) -> int: ...
+    @property
+    def npu_end(self) -> int: ...
+    @property
+    def cpu_end(self) -> int: ...
+    @property
+    def disk_end(self) -> int: ...
+    @property
+    def shared_end(self) -> int | None: ...
+
+@final
+class Matches(Mapping[tuple[str, int], Match]):
+    """The workers that match, by (instance id, DP rank). Read-only."""
+
+    def __getitem__(self, key: tuple[str, int], /) -> Match: ...
+    def __iter__(self) -> Iterator[tuple[str, int]]: ...
+    def __len__(self) -> int: ...
+    @overload  # type: ignore[override]
+    def get(self, key: tuple[str, int], /) -> Match | None: ...
+    @overload
+    def get(self, key: tuple[str, int], default: _T, /) -> Match | _T: ...
+
+@final
+class EventBatch:
+    """A body of `POST /events`, decoded and checked as a whole."""
+
+    @property
+    def instance_id(self) -> str: ...
+    @property
+    def model_name(self) -> str | None: ...
+    @property
+    def tenant_id(self) -> str | None: ...
+    @property
+    def block_size(self) -> int:
+        """The size that its events use, else the batch's own, else 128."""
+    @property
+    def dp_ranks(self) -> list[int]: ...
+    @property
+    def shutdown(self) -> bool: ...
+
+@type_check_only
+class FeedStatus(TypedDict):
+    complete: bool
+    upper_bound: bool
+    block_size: int  # in use: the registered size until the events say otherwise
+    eagle: bool
+    engine_events: int  # received, whether applied or skipped
+    pool_events: int
+    batches: int
+    skipped: dict[str, int]  # events by reason; only reasons that occurred
+    stored_blocks: int  # by engine events
+    orphan_blocks: int  # of those, how many had to wait for a parent
+    salted_stores: int
+    pool_stored_blocks: int
+    pool_joined_blocks: int  # of those, how many have met their engine event
+
+@type_check_only
+class MemberStatus(TypedDict):
+    role: _Role  # a central pool whose stream carried an engine's event is a worker
+    blocks: dict[_Tier, int]  # reported now
+    unconfirmed_blocks: int
+    waiting_blocks: int
+
+@type_check_only
+class ModelStatus(TypedDict):
+    model: str
+    tenant_id: str
+    workers: int
+    holders: int  # (worker or pool, tier) pairs that hold a block
+    blocks: dict[_Tier, int]
+    announced_blocks: int  # announcements that wait for a pool
+    remembered_blocks: int
+    pending_pool_blocks: int
+    waiting_blocks: int
+    queries: int
+    salted_queries: int
+    hit_queries: int
+    tables: dict[str, int]  # entries in each internal table
+
+@type_check_only
+class Histogram(TypedDict):
+    bounds: list[float]
+    counts: list[int]  # not cumulative; one more than the bounds, for +Inf
+    sum: float
+
+@type_check_only
+class RouteStats(TypedDict):
+    results: dict[str, int]  # hit, empty, bad_request, no_indexer
+    duration: Histogram  # seconds in the core
+    stages: dict[str, Histogram]  # hash (with decoding), match, build
+
+@type_check_only
+class QueryStats(TypedDict):
+    routes: dict[str, RouteStats]  # query, query_by_hash
+    answered: int
+    query_tokens: int
+    tier_hits: dict[str, int]  # queries with a hit, by npu, cpu, disk, any
+    hit_blocks: dict[str, int]  # of the best worker, by the same keys
+    hit_tokens: dict[str, int]
+    coverage: Histogram  # best match / prompt length
+
+@final
+class Index:
+    """What every worker of every model holds.
+
+    A *member* is one registration and a *feed* one of its streams. Both are numbers that are never used
+    twice and that a snapshot keeps. A call with the number of a removed one does nothing.
+    """
+
+    def __new__(
+        cls,
+        *,
+        tier_counts: Literal["steps", "segments"] = ...,
+        identity_mode: Literal["v1", "legacy"] = ...,
+        pending_ttl_secs: float = ...,
+        content_ttl_secs: float = ...,
+        offload_ttl_secs: float = ...,
+        pool_ttl_secs: float = ...,
+        maintenance_interval_secs: float = ...,
+        max_query_tokens: int = ...,
+        max_name_bytes: int = ...,
+        max_waiting_hashes: int = ...,
+        max_pool_blocks: int = ...,
+    ) -> Self: ...
+    def add_member(
+        self, instance_id: str, dp_rank: int, *, model: str, tenant_id: str, block_size: int, role: _Role
+    ) -> int: ...
+    def set_options(
+        self,
+        member: int,
+        *,
+        sglang: bool,
+        count_copies: bool,
+        offload: Literal["auto", "own", "pool"],
+        restores_all_groups: bool,
+    ) -> None: ...
+    def remove_member(self, member: int) -> None:
+        """Drops its feeds and blocks; no later answer names it."""
+    def add_feed(self, member: int, url: str, tier: _Tier) -> int:
+        """`tier` is the highest that named the URL, and `npu` for a bare `endpoint`."""
+    def move_feed(self, feed: int, url: str) -> None:
+        """Keeps its blocks; the new host decides which pools are in reach."""
+    def remove_feed(self, feed: int) -> None:
+        """Drops the blocks that came through it."""
+    def mark(self, feed: int, what: Literal["gap", "began_at_one", "restarted", "away", "back"]) -> None:
+        """Tells what happened to a stream; the core knows what that means for engines and for pools.
+
+        gap: batches are missing for good. began_at_one: the first batch had number 1, which is a gap
+        for an engine and none for a pool. away: the connection dropped, so hide an engine's blocks until
+        `back` or `restarted`.
+        """
+    def ingest(self, batches: Sequence[tuple[int, bytes]]) -> list[tuple[int, str]]:
+        """Applies (feed, payload) pairs in order, and returns the (feed, reason) pairs worth logging.
+
+        An undecodable payload counts as a gap. A reason is a key of `FeedStatus.skipped`,
+        `block_size_adopted` or `became_worker`.
+        """
+    def decode_events(self, body: bytes) -> EventBatch: ...
+    def apply_events(self, batch: EventBatch, members: Mapping[int, int]) -> int:
+        """Applies a batch, given a worker for each of its ranks. Returns how many events applied."""
+    def query(
+        self,
+        model: str,
+        token_ids: _Integers,
+        tenant_id: str = "default",
+        block_size: int | None = None,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        media: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Matches: ...
+    def query_by_hash(
+        self,
+        model: str,
+        block_hashes: _Integers,
+        tenant_id: str = "default",
+        block_size: int | None = None,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        media: Sequence[Mapping[str, Any]] | None = None,
+        in_tokens: bool = False,
+    ) -> Matches:
+        """`matched_tokens` counts blocks, or with `in_tokens` the tokens in them."""
+    def answer(
+        self, by_hash: bool, body: bytes, content_type: bytes, query_string: bytes, accept: bytes
+    ) -> tuple[int, bytes, bytes]:
+        """One query route, bytes to bytes: (status, content type, body), refusals included.
+
+        A packed body takes its other fields from the query string (`media` as JSON), and is answered in
+        JSON unless `accept` names MessagePack. Every encoding takes `in_tokens`.
+        """
+    def maintain(self) -> None:
+        """Expires and sweeps what is due, in slices. Call it about once a second."""
+    def feed_status(self, feed: int) -> FeedStatus | None: ...
+    def member_status(self, member: int) -> MemberStatus | None: ...
+    def model_status(self) -> list[ModelStatus]: ...
+    def query_stats(self) -> QueryStats: ...
+    def save(self, attachment: bytes) -> bytes:
+        """A versioned, checksummed snapshot that also holds `attachment`. Writers wait; queries do not."""
+    def restore(self, snapshot: bytes) -> bytes:
+        """Replaces everything, or raises SnapshotError and changes nothing. Returns the attachment."""
