@@ -1,0 +1,58 @@
+"""Tells an LLM coordinator how much of a prompt each worker has cached, and on which tier."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvconductor._core import Match, Matches, __version__, block_hashes
+from kvconductor.errors import (
+    InvalidInputError,
+    LimitExceededError,
+    UnavailableError,
+    UnknownInstanceError,
+    UnknownModelError,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncRouter",
+    "Client",
+    "Conductor",
+    "FleetRegistrar",
+    "InvalidInputError",
+    "LimitExceededError",
+    "Match",
+    "Matches",
+    "Registration",
+    "Router",
+    "Settings",
+    "UnavailableError",
+    "UnknownInstanceError",
+    "UnknownModelError",
+    "__version__",
+    "block_hashes",
+    "start_server",
+]
+
+if TYPE_CHECKING:
+    from kvconductor.client import AsyncClient, Client, start_server
+    from kvconductor.conductor import Conductor
+    from kvconductor.coordinator import AsyncRouter, FleetRegistrar, Router
+    from kvconductor.registration import Registration
+    from kvconductor.settings import Settings
+else:
+    # Imported on first use, so that a process pays only for the part that it needs.
+    _MODULES = {
+        **dict.fromkeys(("AsyncClient", "Client", "start_server"), "client"),
+        **dict.fromkeys(("AsyncRouter", "FleetRegistrar", "Router"), "coordinator"),
+        "Conductor": "conductor",
+        "Registration": "registration",
+        "Settings": "settings",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,33 @@
+"""The errors that `Conductor` and the clients raise."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvconductor._core import InvalidInputError, LimitExceededError, UnknownModelError
+
+__all__ = [
+    "InvalidInputError",
+    "LimitExceededError",
+    "UnavailableError",
+    "UnknownInstanceError",
+    "UnknownModelError",
+    "describe_faults",
+]
+
+
+class UnknownInstanceError(LookupError):
+    """No instance of that id is registered."""
+
+
+class UnavailableError(RuntimeError):
+    """The conductor cannot do that now: it is closed or out of reach, or etcd is."""
+
+
+def describe_faults(faults: Iterable[Mapping[str, Any]]) -> str:
+    """Words pydantic's `errors()` as "field: what is wrong", without the input, which may be a secret."""
+    sentences = []
+    for fault in faults:
+        field = ".".join(str(part) for part in fault["loc"])
+        message = fault["msg"].removeprefix("Value error, ")
+        sentences.append(f"{field}: {message}" if field else message)
+    return "; ".join(sentences)

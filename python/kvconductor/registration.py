@@ -1,0 +1,153 @@
+"""What a caller says about one worker or pool: the body of `POST /register`."""
+
+import ipaddress
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from kvconductor.errors import InvalidInputError, LimitExceededError, describe_faults
+
+Tier: TypeAlias = Literal["npu", "cpu", "disk"]
+Role: TypeAlias = Literal["worker", "node_pool", "central_pool"]
+Offload: TypeAlias = Literal["auto", "own", "pool"]
+WorkerKey: TypeAlias = tuple[str, int]
+
+_TIER_NAMES = {
+    **dict.fromkeys(("npu", "gpu", "xpu", "hbm", "device"), "npu"),
+    **dict.fromkeys(("cpu", "cpu_pinned", "host", "memory"), "cpu"),
+    **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd"), "disk"),
+}
+_FEED_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
+_CENTRAL_BACKENDS = ("mooncake", "memcache")
+_TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
+_MAX_IPC_PATH_BYTES = 107  # sockaddr_un
+_MAX_U32 = 2**32 - 1
+
+
+def _checked_url(url: str) -> str:
+    """Returns an empty URL too: upstream's client sends those for the tiers that it does not have."""
+    if url.startswith("ipc://"):
+        path = url.removeprefix("ipc://")
+        if not (0 < len(path.encode()) <= _MAX_IPC_PATH_BYTES and path.isprintable()) or path[0] == "*":
+            raise ValueError(f"an ipc:// URL needs a path of 1 to {_MAX_IPC_PATH_BYTES} bytes")
+    elif url:
+        parts = _TCP_URL.fullmatch(url)
+        if parts is None:
+            raise ValueError("must be tcp://HOST:PORT, tcp://[IPV6]:PORT or ipc://PATH")
+        if not 1 <= int(parts["port"]) <= 65535:
+            raise ValueError(f"port {parts['port']} is outside 1-65535")
+        if parts["ipv6"]:
+            ipaddress.IPv6Address(parts["ipv6"])
+    return url
+
+
+# A length constraint also makes pydantic refuse lone surrogates, which no reply could carry.
+Name: TypeAlias = Annotated[str, Field(min_length=1)]
+Rank: TypeAlias = Annotated[int, Field(ge=0, le=_MAX_U32)]
+_Text: TypeAlias = Annotated[str, Field(min_length=0)]
+_Url: TypeAlias = Annotated[_Text, AfterValidator(_checked_url)]
+
+
+class Registration(BaseModel):
+    """One DP rank of an engine, or one pool, and the ZMQ addresses that it publishes on."""
+
+    model_config = ConfigDict(frozen=True, strict=True, populate_by_name=True)
+
+    instance_id: Name
+    dp_rank: Rank
+    engine_type: _Text = Field(alias="type", description="`vLLM` or `SGLang`.")
+    model: Name = Field(alias="modelname", description="The name that queries use.")
+    block_size: int = Field(ge=1, le=_MAX_U32, description="Tokens a block, until the events say otherwise.")
+    tenant_id: Name = "default"
+    store_backend: _Text = Field(default="Mooncake", description="`Mooncake`, `Memcache` or `YuanRong`.")
+    endpoints: dict[_Text, _Url] = Field(
+        default={}, alias="medium_endpoints", description="ZMQ URLs by tier: `npu`, `cpu`, `disk`."
+    )
+    endpoint: _Url | None = Field(
+        default=None, description="A central pool's URL. Unused if `medium_endpoints` has one."
+    )
+    replay_endpoint: _Url | None = Field(default=None, description="The engine's replay socket.")
+    bind: bool = Field(default=False, description="Bind the URLs, for a publisher that connects.")
+    count_copies: bool | None = Field(default=None, description="Overrides the setting of this name.")
+    offload: Offload | None = Field(default=None, description="Overrides the setting of this name.")
+    restores_all_groups: bool | None = Field(default=None, description="Overrides the setting of this name.")
+
+    @classmethod
+    def parse(cls, fields: bytes | Mapping[str, Any]) -> Self:
+        """Reads a JSON body, or fields under either of their names. Raises InvalidInputError."""
+        try:
+            return cls.model_validate_json(fields) if isinstance(fields, bytes) else cls(**fields)
+        except ValidationError as error:
+            raise InvalidInputError(describe_faults(error.errors())) from None
+
+    def body(self) -> dict[str, Any]:
+        """What `parse` and `POST /register` read."""
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+    @field_validator("endpoints")
+    @classmethod
+    def _name_tiers(cls, endpoints: dict[str, str]) -> dict[str, str]:
+        by_tier: dict[str, str] = {}
+        for medium, url in endpoints.items():
+            tier = _TIER_NAMES.get(medium.lower(), "unknown")
+            if url and by_tier.setdefault(tier, url) != url:
+                raise ValueError(f"two URLs are given for the tier {tier}")
+        return by_tier
+
+    @field_validator("endpoint", "replay_endpoint")
+    @classmethod
+    def _ignore_empty(cls, url: str | None) -> str | None:
+        return url or None
+
+    @model_validator(mode="after")
+    def _refuse_connecting_to_a_wildcard(self) -> Self:
+        connected = {} if self.bind else dict.fromkeys(self.feeds, self._feeds_field)
+        for url, field in (connected | {self.replay_endpoint or "": "replay_endpoint"}).items():
+            if url.startswith("tcp://*"):
+                raise ValueError(f"{field}: cannot connect to {url}; put the publisher's host in place of *")
+        return self
+
+    @property
+    def _feeds_field(self) -> str:
+        return "medium_endpoints" if self.endpoints else "endpoint"
+
+    @property
+    def key(self) -> WorkerKey:
+        return self.instance_id, self.dp_rank
+
+    @property
+    def backend(self) -> str:
+        return self.store_backend.lower() or "mooncake"
+
+    @property
+    def feeds(self) -> dict[str, Tier]:
+        """Each distinct URL with the highest tier that names it, highest first."""
+        if not self.endpoints:
+            return {self.endpoint: "npu"} if self.endpoint else {}
+        feeds: dict[str, Tier] = {}
+        for name, tier in _FEED_TIERS.items():
+            if name in self.endpoints:
+                feeds.setdefault(self.endpoints[name], tier)
+        return feeds
+
+    @property
+    def role(self) -> Role:
+        if self.endpoints:
+            return "worker" if "npu" in self.feeds.values() else "node_pool"
+        return "central_pool" if self.endpoint and self.backend in _CENTRAL_BACKENDS else "worker"
+
+    def check_lengths(self, max_name_bytes: int) -> None:
+        texts = [(field, value) for field, value in self.body().items() if isinstance(value, str)]
+        for field, text in (*texts, *(("medium_endpoints", url) for url in self.endpoints.values())):
+            if len(text.encode()) > max_name_bytes:
+                raise LimitExceededError(f"{field}: longer than max_name_bytes ({max_name_bytes})")

@@ -1,0 +1,29 @@
+"""Real publishers, real server processes and waiting, for every test."""
+
+from tests.support.events import A, B, C, D, X, cleared, pool_event, removed, stored
+from tests.support.publisher import Publisher
+from tests.support.recordings import frames_of, read_recording
+from tests.support.server import Server, free_port, serve
+from tests.support.waiting import follow, matched, settle, wait_until
+
+__all__ = [
+    "A",
+    "B",
+    "C",
+    "D",
+    "Publisher",
+    "Server",
+    "X",
+    "cleared",
+    "follow",
+    "frames_of",
+    "free_port",
+    "matched",
+    "pool_event",
+    "read_recording",
+    "removed",
+    "serve",
+    "settle",
+    "stored",
+    "wait_until",
+]
