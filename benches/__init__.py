@@ -1,0 +1,1 @@
+"""Benchmarks of kvconductor beside its peers. README.md gives the method."""

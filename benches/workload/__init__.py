@@ -1,0 +1,1 @@
+"""Prompts, the simulated engines that serve them, and the events that those publish."""
