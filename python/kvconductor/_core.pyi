@@ -1,6 +1,6 @@
 """The Rust core. Every method is thread-safe, and none waits for a lock while it holds the GIL."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, final, overload, type_check_only
 
 from typing_extensions import Buffer
@@ -84,6 +84,10 @@ class Matches(Mapping[tuple[str, int], Match]):
     def get(self, key: tuple[str, int], /) -> Match | None: ...
     @overload
     def get(self, key: tuple[str, int], default: _T, /) -> Match | _T: ...
+    def credited_tokens(
+        self, workers: Iterable[tuple[str, int]], npu: float, cpu: float, disk: float
+    ) -> list[int]:
+        """Each worker's matched tokens, weighted by the tier that serves them; 0 if it has no match."""
 
 @final
 class EventBatch:
@@ -244,7 +248,10 @@ class Index:
         media: Sequence[Mapping[str, Any]] | None = None,
         in_tokens: bool = False,
     ) -> Matches:
-        """`matched_tokens` counts blocks, or with `in_tokens` the tokens in them."""
+        """`matched_tokens` counts blocks, or with `in_tokens` the tokens in them.
+
+        `in_tokens` with a `block_size` is refused unless the answer is that of the tokens themselves.
+        """
     def answer(
         self, by_hash: bool, body: bytes, content_type: bytes, query_string: bytes, accept: bytes
     ) -> tuple[int, bytes, bytes]:

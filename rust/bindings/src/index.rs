@@ -1,0 +1,297 @@
+//! The fleet's index. Every call that may wait for a lock lets go of the GIL first.
+
+use std::collections::BTreeMap;
+
+use kvconductor_core::wire::{Format, PostedBatch, Request};
+use kvconductor_core::{Config, FeedId, Fleet, Media, MemberId, MemberSpec, Options, Prompt, Query, Time};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
+use pythonize::pythonize;
+
+use crate::clock::{now, stopwatch};
+use crate::errors::{argument, invalid, raise};
+use crate::integers;
+use crate::matches::Matches;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyclass(module = "kvconductor._core", frozen)]
+pub struct EventBatch(PostedBatch);
+
+#[pymethods]
+impl EventBatch {
+    #[getter]
+    fn instance_id(&self) -> &str {
+        &self.0.instance_id
+    }
+
+    #[getter]
+    fn model_name(&self) -> Option<&str> {
+        self.0.model_name.as_deref()
+    }
+
+    #[getter]
+    fn tenant_id(&self) -> Option<&str> {
+        self.0.tenant_id.as_deref()
+    }
+
+    #[getter]
+    fn block_size(&self) -> u32 {
+        self.0.block_size
+    }
+
+    #[getter]
+    fn dp_ranks(&self) -> Vec<u32> {
+        self.0.by_rank.keys().copied().collect()
+    }
+
+    #[getter]
+    fn shutdown(&self) -> bool {
+        self.0.shutdown
+    }
+}
+
+#[pyclass(module = "kvconductor._core", frozen)]
+pub struct Index(Fleet);
+
+/// Whether a setting has the second of its two values.
+fn is_second(field: &str, value: &str, values: [&str; 2]) -> PyResult<bool> {
+    let position = values.iter().position(|known| *known == value);
+    position.map(|at| at == 1).ok_or_else(|| invalid(field, format!("expected one of {values:?}")))
+}
+
+impl Index {
+    fn ask(
+        &self,
+        py: Python,
+        query: Query,
+        block_size: Option<&Object>,
+        media: Option<&Object>,
+    ) -> PyResult<Matches> {
+        let block_size = block_size.map_or(Ok(0), |size| argument("block_size", size))?;
+        let media: Vec<Media> = media.map_or(Ok(Vec::new()), |media| argument("media", media))?;
+        let query = Query { block_size, media: &media, ..query };
+        py.detach(|| self.0.query_counted(&query, &stopwatch())).map(Matches).map_err(raise)
+    }
+}
+
+#[pymethods]
+#[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+impl Index {
+    #[new]
+    #[pyo3(signature = (
+        *, tier_counts = "steps", identity_mode = "v1", pending_ttl_secs = None, content_ttl_secs = None,
+        offload_ttl_secs = None, pool_ttl_secs = None, maintenance_interval_secs = None, max_query_tokens = None,
+        max_name_bytes = None, max_waiting_hashes = None, max_pool_blocks = None,
+    ))]
+    fn new(
+        tier_counts: &str,
+        identity_mode: &str,
+        pending_ttl_secs: Option<f64>,
+        content_ttl_secs: Option<f64>,
+        offload_ttl_secs: Option<f64>,
+        pool_ttl_secs: Option<f64>,
+        maintenance_interval_secs: Option<f64>,
+        max_query_tokens: Option<usize>,
+        max_name_bytes: Option<usize>,
+        max_waiting_hashes: Option<usize>,
+        max_pool_blocks: Option<usize>,
+    ) -> PyResult<Self> {
+        let default = Config::default();
+        let time =
+            |seconds: Option<f64>, default| seconds.map_or(default, |seconds| (seconds * 1000.0) as Time);
+        Ok(Self(Fleet::new(Config {
+            count_segments: is_second("tier_counts", tier_counts, ["steps", "segments"])?,
+            identities: is_second("identity_mode", identity_mode, ["legacy", "v1"])?,
+            pending_ttl: time(pending_ttl_secs, default.pending_ttl),
+            content_ttl: time(content_ttl_secs, default.content_ttl),
+            offload_ttl: time(offload_ttl_secs, default.offload_ttl),
+            pool_ttl: time(pool_ttl_secs, default.pool_ttl),
+            maintenance_interval: time(maintenance_interval_secs, default.maintenance_interval),
+            max_query_tokens: max_query_tokens.unwrap_or(default.max_query_tokens),
+            max_name_bytes: max_name_bytes.unwrap_or(default.max_name_bytes),
+            max_waiting_hashes: max_waiting_hashes.unwrap_or(default.max_waiting_hashes),
+            max_pool_blocks: max_pool_blocks.unwrap_or(default.max_pool_blocks),
+        })))
+    }
+
+    #[pyo3(signature = (instance_id, dp_rank, *, model, tenant_id, block_size, role))]
+    fn add_member(
+        &self,
+        instance_id: String,
+        dp_rank: u32,
+        model: String,
+        tenant_id: String,
+        block_size: u32,
+        role: &Object,
+    ) -> PyResult<u64> {
+        let spec = MemberSpec {
+            instance: instance_id,
+            rank: dp_rank,
+            model,
+            tenant: tenant_id,
+            block_size,
+            role: argument("role", role)?,
+        };
+        role.py().detach(|| self.0.add_member(spec)).map(|member| member.0).map_err(raise)
+    }
+
+    #[pyo3(signature = (member, *, sglang, count_copies, offload, restores_all_groups))]
+    fn set_options(
+        &self,
+        member: u64,
+        sglang: bool,
+        count_copies: bool,
+        offload: &Object,
+        restores_all_groups: bool,
+    ) -> PyResult<()> {
+        let options =
+            Options { sglang, count_copies, offload: argument("offload", offload)?, restores_all_groups };
+        offload.py().detach(|| self.0.set_options(MemberId(member), options));
+        Ok(())
+    }
+
+    fn remove_member(&self, py: Python, member: u64) {
+        py.detach(|| self.0.remove_member(MemberId(member)));
+    }
+
+    fn add_feed(&self, py: Python, member: u64, url: &str, tier: &Object) -> PyResult<u64> {
+        let tier = argument("tier", tier)?;
+        Ok(py.detach(|| self.0.add_feed(MemberId(member), url, tier)).0)
+    }
+
+    fn move_feed(&self, py: Python, feed: u64, url: &str) {
+        py.detach(|| self.0.move_feed(FeedId(feed), url));
+    }
+
+    fn remove_feed(&self, py: Python, feed: u64) {
+        py.detach(|| self.0.remove_feed(FeedId(feed), now()));
+    }
+
+    fn mark(&self, py: Python, feed: u64, what: &Object) -> PyResult<()> {
+        let mark = argument("what", what)?;
+        py.detach(|| self.0.mark(FeedId(feed), mark, now()));
+        Ok(())
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+    fn ingest<'py>(&self, py: Python<'py>, batches: Vec<(u64, PyBackedBytes)>) -> PyResult<Object<'py>> {
+        let notices = py.detach(|| {
+            self.0.ingest(batches.iter().map(|(feed, payload)| (FeedId(*feed), &**payload)), now())
+        });
+        Ok(pythonize(py, &notices)?)
+    }
+
+    fn decode_events(&self, py: Python, body: &[u8]) -> PyResult<EventBatch> {
+        py.detach(|| PostedBatch::decode(body, self.0.config())).map(EventBatch).map_err(raise)
+    }
+
+    fn apply_events(&self, py: Python, batch: &EventBatch, members: &Object) -> PyResult<usize> {
+        let members: BTreeMap<u32, MemberId> = argument("members", members)?;
+        Ok(py.detach(|| self.0.apply_posted(&batch.0, &members, now())))
+    }
+
+    #[pyo3(signature = (model, token_ids, tenant_id = "default", block_size = None, lora_name = None, cache_salt = None, media = None))]
+    fn query(
+        &self,
+        model: &str,
+        token_ids: &Object,
+        tenant_id: &str,
+        block_size: Option<&Object>,
+        lora_name: Option<&str>,
+        cache_salt: Option<&str>,
+        media: Option<&Object>,
+    ) -> PyResult<Matches> {
+        let tokens = integers::tokens(token_ids)?;
+        let (lora_name, cache_salt) = (lora_name.unwrap_or_default(), cache_salt.unwrap_or_default());
+        let query =
+            Query { tenant: tenant_id, lora_name, cache_salt, ..Query::new(model, Prompt::Tokens(&tokens)) };
+        self.ask(token_ids.py(), query, block_size, media)
+    }
+
+    #[pyo3(signature = (
+        model, block_hashes, tenant_id = "default", block_size = None, lora_name = None, cache_salt = None, media = None,
+        in_tokens = false,
+    ))]
+    fn query_by_hash(
+        &self,
+        model: &str,
+        block_hashes: &Object,
+        tenant_id: &str,
+        block_size: Option<&Object>,
+        lora_name: Option<&str>,
+        cache_salt: Option<&str>,
+        media: Option<&Object>,
+        in_tokens: bool,
+    ) -> PyResult<Matches> {
+        let hashes = integers::hashes(block_hashes)?;
+        let (lora_name, cache_salt) = (lora_name.unwrap_or_default(), cache_salt.unwrap_or_default());
+        let query = Query {
+            tenant: tenant_id,
+            lora_name,
+            cache_salt,
+            in_tokens,
+            ..Query::new(model, Prompt::Hashes(&hashes))
+        };
+        self.ask(block_hashes.py(), query, block_size, media)
+    }
+
+    fn answer<'py>(
+        &self,
+        py: Python<'py>,
+        by_hash: bool,
+        body: &[u8],
+        content_type: &[u8],
+        query_string: &[u8],
+        accept: &[u8],
+    ) -> (u16, &'static [u8], Bound<'py, PyBytes>) {
+        let request = Request { by_hash, content_type, query_string, accept };
+        let reply = py.detach(|| self.0.answer(&request, body, &stopwatch()));
+        let content_type: &[u8] = match reply.format {
+            Format::Json => b"application/json",
+            Format::MessagePack => b"application/msgpack",
+        };
+        (reply.status, content_type, PyBytes::new(py, &reply.body))
+    }
+
+    fn maintain(&self, py: Python) {
+        py.detach(|| self.0.maintain(now()));
+    }
+
+    fn feed_status<'py>(&self, py: Python<'py>, feed: u64) -> PyResult<Object<'py>> {
+        Ok(pythonize(py, &py.detach(|| self.0.feed_status(FeedId(feed))))?)
+    }
+
+    fn member_status<'py>(&self, py: Python<'py>, member: u64) -> PyResult<Object<'py>> {
+        Ok(pythonize(py, &py.detach(|| self.0.member_status(MemberId(member))))?)
+    }
+
+    fn model_status<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        Ok(pythonize(py, &py.detach(|| self.0.model_status()))?)
+    }
+
+    fn query_stats<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        Ok(pythonize(py, &py.detach(|| self.0.query_stats()))?)
+    }
+
+    fn save<'py>(&self, py: Python<'py>, attachment: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+        let snapshot = py.detach(|| self.0.save(attachment));
+        // Copying hundreds of megabytes under the GIL would stall every query, and so would zeroing them.
+        // SAFETY: the new object is ours alone until it is returned, and all its bytes are written first.
+        unsafe {
+            let bytes = pyo3::ffi::PyBytes_FromStringAndSize(std::ptr::null(), snapshot.len().cast_signed());
+            let bytes = Bound::from_owned_ptr_or_err(py, bytes)?.cast_into_unchecked::<PyBytes>();
+            let start = pyo3::ffi::PyBytes_AsString(bytes.as_ptr()).cast::<std::mem::MaybeUninit<u8>>();
+            let content = std::slice::from_raw_parts_mut(start, snapshot.len());
+            py.detach(move || {
+                content.write_copy_of_slice(&snapshot);
+            });
+            Ok(bytes)
+        }
+    }
+
+    fn restore(&self, py: Python, snapshot: &[u8]) -> PyResult<Vec<u8>> {
+        py.detach(|| self.0.restore(snapshot)).map_err(raise)
+    }
+}

@@ -1,0 +1,63 @@
+//! One model in a snapshot.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Index, Worker};
+use crate::config::Config;
+use crate::error::{Error, sound};
+use crate::ledger::{Ledger, LedgerImage};
+use crate::lower_tier::{Pending, Pools};
+use crate::tree::Owner;
+
+/// All but the tree, which is stored in a packed form of its own.
+#[derive(Serialize, Deserialize)]
+pub struct IndexImage<'a> {
+    ledger: LedgerImage,
+    workers: Cow<'a, [Option<Worker>]>,
+    pools: Cow<'a, Pools>,
+    pending: Cow<'a, Pending>,
+    has_lower_tier: bool,
+}
+
+impl Index {
+    pub fn image(&self) -> IndexImage<'_> {
+        IndexImage {
+            ledger: self.ledger.image(),
+            workers: Cow::Borrowed(&self.workers),
+            pools: Cow::Borrowed(&self.pools),
+            pending: Cow::Borrowed(&self.pending),
+            has_lower_tier: self.has_lower_tier,
+        }
+    }
+
+    pub fn save_tree(&self, out: &mut Vec<u8>) {
+        self.ledger.save_tree(out);
+    }
+
+    /// Takes its tree off the front of `trees`.
+    pub fn load(image: IndexImage, trees: &mut &[u8], config: Config) -> Result<Self, Error> {
+        let index = Self {
+            ledger: Ledger::load(image.ledger, trees)?,
+            workers: image.workers.into_owned(),
+            pools: image.pools.into_owned(),
+            pending: image.pending.into_owned(),
+            has_lower_tier: image.has_lower_tier,
+            ..Self::new(config)
+        };
+        let is_open = |owner| index.ledger.is_open(owner);
+        let has_account = |(owner, worker): (Owner, &Worker)| {
+            !owner.is_pool() && is_open(owner) && worker.groups.is_sound()
+        };
+        sound(index.workers().all(has_account), "a worker has no account")?;
+        sound(index.pools.iter().all(|(pool, _)| pool.is_pool() && is_open(pool)), "a pool has no account")?;
+        Ok(index)
+    }
+
+    /// The worker that stands for a member.
+    pub fn member_of(&self, owner: Owner) -> Option<u64> {
+        let worker = self.workers.get(owner.index())?.as_ref()?;
+        (owner == Owner::new(false, owner.index())).then_some(worker.member)
+    }
+}

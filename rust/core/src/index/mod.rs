@@ -1,0 +1,250 @@
+//! One model's index: its workers, its pools and the tree that they share.
+
+mod groups;
+mod image;
+mod matching;
+mod naming;
+mod pool_events;
+mod recovery;
+mod remove;
+mod status;
+mod store;
+mod trail;
+mod upkeep;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use self::groups::Groups;
+pub use self::image::IndexImage;
+pub use self::naming::has_repeats;
+pub use self::status::{Holdings, IndexStatus};
+pub use self::upkeep::SLICE_BLOCKS;
+use self::upkeep::Upkeep;
+use crate::config::{Config, Time};
+use crate::event::{Batch, EngineEvent, FeedId, Skip, Tier};
+use crate::hash::Shape;
+use crate::host::Host;
+use crate::ledger::{Ledger, Role};
+use crate::lower_tier::{Pending, Pools, Waiting};
+use crate::matches::Roster;
+use crate::tree::{Owner, Span};
+
+/// Whose cache an engine's CPU and disk stores are about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Offload {
+    /// The spelling of the medium tells.
+    #[default]
+    Auto,
+    Own,
+    Pool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Options {
+    /// A clear empties the engine's own lower tiers too.
+    pub sglang: bool,
+    pub count_copies: bool,
+    pub offload: Offload,
+    pub restores_all_groups: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { sglang: false, count_copies: true, offload: Offload::Auto, restores_all_groups: false }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Worker {
+    member: u64,
+    instance: Box<str>,
+    rank: u32,
+    pub host: Option<Host>,
+    pub options: Options,
+    groups: Groups,
+    waiting: Waiting,
+}
+
+/// Where events come from, and when.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub owner: Owner,
+    pub feed: FeedId,
+    /// The tier of an event that names none.
+    pub tier: Tier,
+    /// No batch is missing since the publisher started or cleared its cache.
+    pub complete: bool,
+    pub now: Time,
+}
+
+/// What became of a feed's events.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Tally {
+    pub skipped: BTreeMap<Skip, u64>,
+    pub stored_blocks: u64,
+    pub orphan_blocks: u64,
+    pub salted_stores: u64,
+    pub pool_stored_blocks: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        other.skipped.iter().for_each(|(&reason, &count)| self.skip(reason, count as usize));
+        self.stored_blocks += other.stored_blocks;
+        self.orphan_blocks += other.orphan_blocks;
+        self.salted_stores += other.salted_stores;
+        self.pool_stored_blocks += other.pool_stored_blocks;
+    }
+
+    pub fn skip(&mut self, reason: Skip, count: usize) {
+        if count > 0 {
+            *self.skipped.entry(reason).or_default() += count as u64;
+        }
+    }
+}
+
+/// What queries need to know of the workers; made again after they change.
+struct Seating {
+    roster: Arc<Roster>,
+    /// By owner.
+    seats: Vec<u32>,
+    shapes: Vec<Shape>,
+}
+
+#[derive(Default)]
+pub struct Index {
+    config: Config,
+    ledger: Ledger,
+    /// By owner.
+    workers: Vec<Option<Worker>>,
+    pub pools: Pools,
+    pending: Pending,
+    /// Pool blocks that met their engine event, by the pool's feed.
+    joined: BTreeMap<FeedId, u64>,
+    has_lower_tier: bool,
+    seating: OnceLock<Seating>,
+    upkeep: Upkeep,
+    /// Kept between stores, to save an allocation.
+    spare_spans: Vec<Span>,
+}
+
+impl Index {
+    pub fn new(config: Config) -> Self {
+        Self { config, ..Self::default() }
+    }
+
+    pub fn add_worker(&mut self, member: u64, instance: &str, rank: u32, block_size: u32) -> Option<Owner> {
+        let owner = self.ledger.open(false)?;
+        self.workers.resize_with(self.workers.len().max(owner.index() + 1), || None);
+        self.workers[owner.index()] = Some(Worker {
+            member,
+            instance: instance.into(),
+            rank,
+            host: None,
+            options: Options::default(),
+            groups: Groups::new(block_size),
+            waiting: Waiting::default(),
+        });
+        self.seating.take();
+        Some(owner)
+    }
+
+    pub fn remove_worker(&mut self, owner: Owner) {
+        self.workers[owner.index()] = None;
+        self.ledger.close(owner);
+        self.seating.take();
+    }
+
+    fn worker(&self, owner: Owner) -> &Worker {
+        self.workers[owner.index()].as_ref().expect("an owner in use is a worker")
+    }
+
+    pub fn worker_mut(&mut self, owner: Owner) -> &mut Worker {
+        self.workers[owner.index()].as_mut().expect("an owner in use is a worker")
+    }
+
+    fn workers(&self) -> impl Iterator<Item = (Owner, &Worker)> {
+        self.workers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, worker)| Some((Owner::new(false, index), worker.as_ref()?)))
+    }
+
+    fn seating(&self) -> &Seating {
+        self.seating.get_or_init(|| {
+            let mut in_order: Vec<_> = self.workers().collect();
+            in_order.sort_unstable_by_key(|(_, worker)| (&worker.instance, worker.rank));
+            let (mut seats, mut shapes) = (vec![0; self.workers.len()], Vec::new());
+            for (seat, (owner, worker)) in in_order.iter().enumerate() {
+                seats[owner.index()] = seat as u32;
+                if !shapes.contains(&worker.groups.shape) {
+                    shapes.push(worker.groups.shape);
+                }
+            }
+            let roster = Roster::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
+            Seating { roster: Arc::new(roster), seats, shapes }
+        })
+    }
+
+    /// The ways in which the workers cut prompts.
+    pub fn shapes(&self) -> &[Shape] {
+        &self.seating().shapes
+    }
+
+    pub fn shape(&self, owner: Owner) -> Shape {
+        self.worker(owner).groups.shape
+    }
+
+    /// Learns groups and block sizes from a whole batch, since a group's store may precede the one that
+    /// places it. Returns whether blocks of another shape had to be dropped.
+    pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
+        let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
+        if !self.worker_mut(source.owner).groups.learn(on_device) {
+            return false;
+        }
+        let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
+        self.ledger.recast(source.owner, |_| Role::Retired);
+        self.worker_mut(source.owner).waiting = Waiting::default();
+        self.seating.take();
+        had_blocks
+    }
+
+    pub fn apply(
+        &mut self,
+        source: &Source,
+        event: &EngineEvent,
+        batch: &Batch,
+        tally: &mut Tally,
+    ) -> Result<(), Skip> {
+        match event {
+            EngineEvent::Store(store) => self.store(source, store, batch, tally),
+            EngineEvent::Remove(remove) => {
+                self.remove(source, remove, &batch.names[remove.names.clone()], tally)
+            }
+            EngineEvent::Clear(medium) => {
+                self.clear(source, source.tier_of(*medium));
+                Ok(())
+            }
+        }
+    }
+
+    /// Forgets every block and pool, and keeps the workers.
+    pub fn reset(&mut self) {
+        self.ledger.reset();
+        for (owner, _) in std::mem::take(&mut self.pools).iter() {
+            self.ledger.close(owner);
+        }
+        self.workers.iter_mut().flatten().for_each(|worker| worker.waiting = Waiting::default());
+        (self.pending, self.upkeep, self.seating, self.spare_spans) = Default::default();
+    }
+}
+
+impl Source {
+    pub fn tier_of(&self, medium: Option<crate::event::Medium>) -> Tier {
+        medium.map_or(self.tier, |medium| medium.tier)
+    }
+}

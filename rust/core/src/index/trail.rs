@@ -1,0 +1,109 @@
+//! A prompt's path through the tree, as bit masks that can be scanned for any holder.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use hashbrown::HashMap;
+
+use super::Index;
+use crate::bits;
+use crate::event::Tier;
+use crate::hash::ContentHash;
+use crate::lower_tier::Audience;
+use crate::tree::{Hold, Owner};
+
+/// The part of the path that lies in one run.
+pub struct Leg<'a> {
+    pub number: usize,
+    /// The position of its first block.
+    pub start: usize,
+    len: usize,
+    holds: &'a [Hold],
+    /// Workers are answered in order, so the holds of earlier ones are passed for good.
+    passed: Cell<usize>,
+}
+
+impl<'a> Leg<'a> {
+    #[inline]
+    pub fn holds_of(&self, owner: Owner) -> impl Iterator<Item = &'a Hold> {
+        let mut holds = &self.holds[self.passed.get()..];
+        let is_earlier = |hold: &Hold| hold.holder.owner() < owner;
+        if holds.get(4).is_some_and(is_earlier) {
+            holds = &holds[holds.partition_point(is_earlier)..];
+        }
+        while holds.first().is_some_and(is_earlier) {
+            holds = &holds[1..];
+        }
+        self.passed.set(self.holds.len() - holds.len());
+        holds.iter().take_while(move |hold| hold.holder.owner() == owner)
+    }
+}
+
+/// What the pools of one audience hold, by leg: on CPU, and on disk. Later legs hold nothing.
+pub type PoolMasks = Vec<[u64; 2]>;
+
+pub struct Trail<'a> {
+    legs: Vec<Leg<'a>>,
+    pub pools: HashMap<Audience, PoolMasks>,
+}
+
+impl<'a> Trail<'a> {
+    pub fn new(index: &'a Index, path: &'a [ContentHash]) -> Self {
+        let mut trail = Self { legs: Vec::new(), pools: HashMap::new() };
+        for (number, segment) in index.ledger.tree.descend(path).enumerate() {
+            let holds = index.ledger.tree.holds(segment.run);
+            trail.legs.push(Leg {
+                number,
+                start: trail.len(),
+                len: segment.len,
+                holds,
+                passed: Cell::new(0),
+            });
+            for hold in holds.iter().rev().take_while(|hold| hold.holder.owner().is_pool()) {
+                if let Some(tier) = index.ledger.plane(hold.holder).shown
+                    && let Some(audience) =
+                        index.pools.get(hold.holder.owner()).and_then(|pool| pool.audience())
+                {
+                    let masks = trail.pools.entry(audience).or_default();
+                    masks.resize(number + 1, [0; 2]);
+                    masks[number][usize::from(tier == Tier::Disk)] |= hold.mask;
+                }
+            }
+        }
+        trail
+    }
+
+    /// In blocks.
+    pub fn len(&self) -> usize {
+        self.legs.last().map_or(0, |leg| leg.start + leg.len)
+    }
+
+    fn leg_at(&self, position: usize) -> usize {
+        if position == 0 { 0 } else { self.legs.partition_point(|leg| leg.start + leg.len <= position) }
+    }
+
+    /// How far the blocks in `held` go on from `from` without a hole.
+    #[inline]
+    pub fn extent(&self, from: usize, held: impl Fn(&Leg) -> u64) -> usize {
+        let mut end = from;
+        for leg in &self.legs[self.leg_at(from)..] {
+            let offset = end - leg.start;
+            end += ((held(leg) >> offset).trailing_ones() as usize).min(leg.len - offset);
+            if end < leg.start + leg.len {
+                break;
+            }
+        }
+        end
+    }
+
+    /// The last position of `within` that is in `chosen`.
+    pub fn last(&self, within: Range<usize>, chosen: impl Fn(&Leg) -> u64) -> Option<usize> {
+        let legs = self.legs.get(..=self.leg_at(within.end.checked_sub(1)?))?;
+        legs.iter().rev().take_while(|leg| leg.start + leg.len > within.start).find_map(|leg| {
+            let inside = bits::below((within.end - leg.start).min(leg.len))
+                & !bits::below(within.start.saturating_sub(leg.start));
+            let mask = chosen(leg) & inside;
+            (mask != 0).then(|| leg.start + bits::end(mask) - 1)
+        })
+    }
+}

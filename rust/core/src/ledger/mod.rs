@@ -1,0 +1,183 @@
+//! The tree, and what each of its holders stands for.
+//!
+//! Every owner has a few *planes*: its device tier, its CPU tier, the blocks that it has evicted, and so
+//! on. Giving a plane another role changes all its blocks at once, so a clear, a gap or a departure costs
+//! nothing until the sweep comes by.
+
+mod copies;
+mod image;
+mod memory;
+mod planes;
+
+use smallvec::SmallVec;
+
+pub use self::image::LedgerImage;
+pub use self::memory::Recollection;
+pub use self::planes::{Account, Plane, Role, Shelf};
+use crate::bits;
+use crate::config::Time;
+use crate::event::FeedId;
+use crate::hash::EngineHash;
+use crate::tree::{Hold, Holder, LaneId, Owner, RunId, Scope, Slot, Span, Tree, owned_by};
+
+#[derive(Default)]
+pub struct Ledger {
+    /// Holds are changed through the ledger alone, which counts them.
+    pub tree: Tree,
+    /// Of workers, and of pools.
+    accounts: [Vec<Account>; 2],
+}
+
+/// A name's slot, and the offsets of its lane that the same party knows.
+#[derive(Clone, Copy)]
+pub struct Known {
+    pub slot: Slot,
+    pub mask: u64,
+}
+
+pub type Holds = SmallVec<[Hold; 4]>;
+
+impl Ledger {
+    /// Gives blocks to a holder, and returns those that it had.
+    pub fn add(&mut self, holder: Holder, span: Span, stamp: u64) -> u64 {
+        let had = self.tree.hold(holder, span, stamp);
+        self.plane_mut(holder).blocks += bits::count(span.mask & !had);
+        had
+    }
+
+    /// Adds so many copies of each block, or without a count just makes sure that it is held.
+    pub fn add_copies(&mut self, holder: Holder, span: Span, count: Option<u32>) {
+        let had = self.add(holder, span, 0);
+        if let Some(count) = count.filter(|&count| count > 1 || had != 0) {
+            let copies = &mut self.plane_mut(holder).copies;
+            copies.add(span.within(had), count);
+            copies.add(span.within(!had), count.saturating_sub(1));
+        }
+    }
+
+    /// Takes blocks, with all their copies, from a holder.
+    pub fn remove(&mut self, holder: Holder, span: Span) {
+        let had = self.tree.release(holder, span);
+        let plane = self.plane_mut(holder);
+        plane.blocks -= bits::count(had);
+        plane.copies.forget(span.within(had));
+    }
+
+    pub fn remove_all(&mut self, holds: &[Hold]) {
+        for hold in holds {
+            self.remove(hold.holder, hold.span());
+        }
+    }
+
+    pub fn transfer(&mut self, hold: &Hold, to: Holder, stamp: u64) {
+        self.add(to, hold.span(), stamp);
+        if hold.holder != to {
+            self.remove(hold.holder, hold.span());
+        }
+    }
+
+    /// Takes blocks off the chosen shelves, and remembers them. Where `counted` names the shelf's feed only
+    /// one copy goes. Returns the blocks that were there.
+    pub fn evict(
+        &mut self,
+        owner: Owner,
+        span: Span,
+        chosen: impl Fn(&Shelf) -> bool,
+        counted: Option<FeedId>,
+        now: Time,
+    ) -> u64 {
+        let mut found = 0;
+        for hold in self.owner_holds(owner, span, |role| role.shelf().is_some_and(&chosen)) {
+            found |= hold.mask;
+            let plane = self.plane_mut(hold.holder);
+            let is_counted = plane.role.shelf().map(|shelf| shelf.feed) == counted;
+            let gone =
+                hold.span().within(if is_counted { !plane.copies.spend(hold.span()) } else { u64::MAX });
+            if gone.mask != 0 {
+                self.remember(owner, Recollection::Evicted, gone, now);
+                self.remove(hold.holder, gone);
+            }
+        }
+        found
+    }
+
+    /// The parts of `span` that an owner holds in the chosen roles.
+    pub fn owner_holds(&self, owner: Owner, span: Span, chosen: impl Fn(&Role) -> bool) -> Holds {
+        let holds = owned_by(self.tree.holds_beside(span.lane), owner).iter();
+        self.choose(holds.filter(|hold| hold.lane == span.lane), span.mask, |_, role| chosen(role))
+    }
+
+    /// The parts of `span` that anyone holds in the chosen roles.
+    pub fn all_holds(&self, span: Span, chosen: impl Fn(Owner, &Role) -> bool) -> Holds {
+        let holds = self.tree.holds_beside(span.lane).iter();
+        self.choose(holds.filter(|hold| hold.lane == span.lane), span.mask, chosen)
+    }
+
+    /// The offsets in `mask` of a run that an owner holds in the chosen roles, under whatever names.
+    pub fn run_holds(&self, owner: Owner, run: RunId, mask: u64, chosen: impl Fn(&Role) -> bool) -> Holds {
+        self.choose(owned_by(self.tree.holds(run), owner).iter(), mask, |_, role| chosen(role))
+    }
+
+    fn choose<'a>(
+        &self,
+        holds: impl Iterator<Item = &'a Hold>,
+        mask: u64,
+        chosen: impl Fn(Owner, &Role) -> bool,
+    ) -> Holds {
+        let mut parts = Holds::new();
+        for hold in holds {
+            if hold.mask & mask != 0 && chosen(hold.holder.owner(), &self.plane(hold.holder).role) {
+                parts.push(Hold { mask: hold.mask & mask, ..*hold });
+            }
+        }
+        parts
+    }
+
+    /// What a name means to a worker, who goes by its own events alone.
+    pub fn known_to(&self, owner: Owner, name: EngineHash) -> Option<Known> {
+        let within = |scope| {
+            let slot = self.tree.find(name, scope)?;
+            self.known(slot, owned_by(self.tree.holds_beside(slot.lane()), owner).iter())
+        };
+        within(Scope::SHARED)
+            .or_else(|| self.tree.is_contested(name).then(|| within(Scope::private(owner)))?)
+    }
+
+    /// What a name means to the chosen owners, unless workers disagree about it.
+    pub fn agreed(&self, name: EngineHash, chosen: impl Fn(Owner) -> bool) -> Option<Known> {
+        let slot = self.tree.find(name, Scope::SHARED)?;
+        let holds = self.tree.holds_beside(slot.lane()).iter();
+        let Known { mask, .. } = self.known(slot, holds.filter(|hold| chosen(hold.holder.owner())))?;
+        let mask = self.tree.uncontested(Span { lane: slot.lane(), mask }).mask;
+        bits::has(mask, slot.offset()).then_some(Known { slot, mask })
+    }
+
+    fn known<'a>(&self, slot: Slot, holds: impl Iterator<Item = &'a Hold>) -> Option<Known> {
+        let mask = self.live_mask(slot.lane(), holds);
+        bits::has(mask, slot.offset()).then_some(Known { slot, mask })
+    }
+
+    fn live_mask<'a>(&self, lane: LaneId, holds: impl Iterator<Item = &'a Hold>) -> u64 {
+        holds.filter(|hold| hold.lane == lane).fold(0, |mask, hold| {
+            let adds = hold.mask & !mask != 0 && self.plane(hold.holder).role != Role::Retired;
+            if adds { mask | hold.mask } else { mask }
+        })
+    }
+
+    /// Drops a run's retired holds, and merges planes that gaps have given one role. Returns how many blocks
+    /// that touched.
+    pub fn sweep(&mut self, run: RunId) -> usize {
+        let is_stale = |hold: &&Hold| self.account(hold.holder.owner()).is_stale(hold.holder.plane());
+        let stale: Holds = self.tree.holds(run).iter().filter(is_stale).copied().collect();
+        for hold in stale.iter().rev() {
+            match self.plane(hold.holder).role {
+                Role::Retired => self.remove(hold.holder, hold.span()),
+                role => {
+                    let heir = self.holder(hold.holder.owner(), role);
+                    self.transfer(hold, heir, hold.stamp);
+                }
+            }
+        }
+        stale.iter().map(|hold| bits::count(hold.mask)).sum()
+    }
+}

@@ -1,0 +1,200 @@
+//! Owners' accounts, and the roles of their planes.
+
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+use super::copies::Copies;
+use super::memory::{Memory, Recollection};
+use crate::config::Time;
+use crate::event::{FeedId, Tier};
+use crate::tree::{Holder, Owner};
+
+/// With more planes than this the sweep cannot wait. Live roles number a few thousand at most, so the
+/// limit in [`Holder::PLANES`] is never reached.
+const CROWDED_PLANES: usize = 512;
+
+/// Where blocks are cached, and who said so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shelf {
+    pub feed: FeedId,
+    pub tier: Tier,
+    /// None for pools, and for offload events that name no group.
+    pub group: Option<u8>,
+    /// False once batches went missing: remembered, but not reported.
+    pub confirmed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// Means nothing any more; free once the sweep has taken its blocks.
+    #[default]
+    Retired,
+    Cache(Shelf),
+    Recalled(Recollection),
+    /// Emptied at that time, and kept so that its names stay known.
+    Cleared(Time),
+}
+
+impl Role {
+    pub fn shelf(&self) -> Option<&Shelf> {
+        match self {
+            Self::Cache(shelf) => Some(shelf),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Plane {
+    pub role: Role,
+    /// The tier on which queries see it, if they do.
+    pub shown: Option<Tier>,
+    pub blocks: usize,
+    pub copies: Copies,
+}
+
+#[derive(Default)]
+pub struct Account {
+    pub planes: Vec<Plane>,
+    /// Feeds whose connection dropped, and whose blocks are therefore hidden.
+    pub(super) away: Vec<FeedId>,
+    pub(super) memories: [Memory; 2],
+    pub(super) open: bool,
+}
+
+impl Account {
+    pub(super) fn update_shown(&mut self) {
+        for plane in &mut self.planes {
+            let shelf =
+                plane.role.shelf().filter(|shelf| shelf.confirmed && !self.away.contains(&shelf.feed));
+            plane.shown = shelf.map(|shelf| shelf.tier);
+        }
+    }
+
+    pub(super) fn find(&self, role: Role) -> Option<usize> {
+        self.planes.iter().position(|plane| plane.role == role)
+    }
+
+    /// Whether the sweep has to empty this plane.
+    pub(super) fn is_stale(&self, plane: usize) -> bool {
+        match self.planes[plane].role {
+            Role::Retired => true,
+            role @ Role::Cache(Shelf { confirmed: false, .. }) => self.find(role) != Some(plane),
+            _ => false,
+        }
+    }
+
+    pub fn blocks(&self, chosen: impl Fn(&Plane) -> bool) -> usize {
+        self.planes.iter().filter(|plane| chosen(plane)).map(|plane| plane.blocks).sum()
+    }
+
+    pub fn stale_blocks(&self) -> usize {
+        (0..self.planes.len())
+            .filter(|&plane| self.is_stale(plane))
+            .map(|plane| self.planes[plane].blocks)
+            .sum()
+    }
+}
+
+impl Ledger {
+    /// A new owner, unless there are too many.
+    pub fn open(&mut self, is_pool: bool) -> Option<Owner> {
+        let accounts = &mut self.accounts[usize::from(is_pool)];
+        let is_free = |account: &Account| !account.open && account.blocks(|_| true) == 0;
+        let index = accounts.iter().position(is_free).unwrap_or(accounts.len());
+        if index == Owner::LIMIT {
+            return None;
+        }
+        accounts.resize_with(accounts.len().max(index + 1), Account::default);
+        accounts[index] = Account { open: true, ..Account::default() };
+        Some(Owner::new(is_pool, index))
+    }
+
+    pub fn close(&mut self, owner: Owner) {
+        self.recast(owner, |_| Role::Retired);
+        self.account_mut(owner).open = false;
+    }
+
+    pub fn is_open(&self, owner: Owner) -> bool {
+        let account = self.accounts[usize::from(owner.is_pool())].get(owner.index());
+        owner == Owner::new(owner.is_pool(), owner.index()) && account.is_some_and(|account| account.open)
+    }
+
+    /// Forgets every block, and keeps the owners.
+    pub fn reset(&mut self) {
+        self.tree = crate::tree::Tree::default();
+        for account in self.accounts.iter_mut().flatten() {
+            (account.planes, account.memories) = Default::default();
+        }
+    }
+
+    pub fn account(&self, owner: Owner) -> &Account {
+        &self.accounts[usize::from(owner.is_pool())][owner.index()]
+    }
+
+    pub(super) fn account_mut(&mut self, owner: Owner) -> &mut Account {
+        &mut self.accounts[usize::from(owner.is_pool())][owner.index()]
+    }
+
+    /// Closed ones too, which may still have blocks for the sweep.
+    pub fn accounts(&self) -> impl Iterator<Item = (Owner, &Account)> {
+        [false, true].into_iter().zip(&self.accounts).flat_map(|(is_pool, accounts)| {
+            accounts.iter().enumerate().map(move |(index, account)| (Owner::new(is_pool, index), account))
+        })
+    }
+
+    pub fn plane(&self, holder: Holder) -> &Plane {
+        &self.account(holder.owner()).planes[holder.plane()]
+    }
+
+    pub(super) fn plane_mut(&mut self, holder: Holder) -> &mut Plane {
+        &mut self.account_mut(holder.owner()).planes[holder.plane()]
+    }
+
+    /// The owner's plane of this role, made if need be.
+    pub fn holder(&mut self, owner: Owner, role: Role) -> Holder {
+        let account = self.account_mut(owner);
+        let plane = account.find(role).unwrap_or_else(|| {
+            let is_free = |plane: &Plane| plane.role == Role::Retired && plane.blocks == 0;
+            let free = account.planes.iter().position(is_free).unwrap_or(account.planes.len());
+            assert!(free < Holder::PLANES, "an owner has too many planes");
+            account.planes.resize_with(account.planes.len().max(free + 1), Plane::default);
+            account.planes[free].role = role;
+            account.update_shown();
+            free
+        });
+        Holder::new(owner, plane)
+    }
+
+    /// Gives each of an owner's planes the role that `change` says.
+    pub fn recast(&mut self, owner: Owner, change: impl Fn(&Plane) -> Role) {
+        let account = self.account_mut(owner);
+        for plane in account.planes.iter_mut().filter(|plane| plane.role != Role::Retired) {
+            let role = change(plane);
+            if role == plane.role {
+                continue;
+            }
+            if let Role::Recalled(kind) = plane.role {
+                account.memories[kind as usize] = Memory::default();
+            }
+            plane.role = if plane.blocks == 0 { Role::Retired } else { role };
+            plane.copies = Copies::default();
+        }
+        account.update_shown();
+        let stale =
+            (0..account.planes.len()).filter(|&at| account.planes[at].blocks > 0 && account.is_stale(at));
+        if account.planes.len() > CROWDED_PLANES && stale.count() > CROWDED_PLANES {
+            for run in 0..self.tree.run_bound() {
+                self.sweep(run);
+            }
+            self.recast(owner, |plane| if plane.blocks == 0 { Role::Retired } else { plane.role });
+        }
+    }
+
+    pub fn set_away(&mut self, owner: Owner, feed: FeedId, away: bool) {
+        let account = self.account_mut(owner);
+        account.away.retain(|&other| other != feed);
+        account.away.extend(away.then_some(feed));
+        account.update_shown();
+    }
+}

@@ -1,0 +1,81 @@
+//! Pool blocks that wait for an engine to say what they are.
+
+use hashlink::LinkedHashMap;
+use hashlink::linked_hash_map::Entry;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::config::Time;
+use crate::event::Tier;
+use crate::hash::EngineHash;
+use crate::tree::Owner;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Wait {
+    pub pool: Owner,
+    pub tier: Tier,
+    pub since: Time,
+}
+
+type Waits = SmallVec<[Wait; 1]>;
+
+/// Oldest first.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Pending(LinkedHashMap<EngineHash, Waits>);
+
+impl Pending {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = &Wait> {
+        self.0.values().flatten()
+    }
+
+    /// A repeat starts the wait anew.
+    pub fn add(&mut self, name: EngineHash, pool: Owner, tier: Tier, now: Time) {
+        let mut waits = self.0.remove(&name).unwrap_or_default();
+        waits.retain(|wait| (wait.pool, wait.tier) != (pool, tier));
+        waits.push(Wait { pool, tier, since: now });
+        self.0.insert(name, waits);
+    }
+
+    /// Returns whether the block was waiting.
+    pub fn remove(&mut self, name: EngineHash, pool: Owner, tier: Tier) -> bool {
+        let Entry::Occupied(mut entry) = self.0.entry(name) else { return false };
+        let before = entry.get().len();
+        entry.get_mut().retain(|wait| (wait.pool, wait.tier) != (pool, tier));
+        let after = entry.get().len();
+        if after == 0 {
+            entry.remove();
+        }
+        after < before
+    }
+
+    pub fn take(&mut self, name: EngineHash) -> Waits {
+        self.0.remove(&name).unwrap_or_default()
+    }
+
+    pub fn drop_where(&mut self, chosen: impl Fn(&Wait) -> bool) {
+        self.0.retain(|_, waits| {
+            waits.retain(|wait| !chosen(wait));
+            !waits.is_empty()
+        });
+    }
+
+    /// When the name that has been quiet for longest was last stored.
+    pub fn oldest(&self) -> Option<Time> {
+        self.0.front().map(|(_, waits)| waits.last().map_or(0, |wait| wait.since))
+    }
+
+    pub fn drop_oldest(&mut self) {
+        self.0.pop_front();
+        if self.0.len() + 64 < self.0.capacity() / 4 {
+            self.0.shrink_to_fit();
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! One worker's blocks whose place is not known yet.
+
+use hashbrown::HashMap;
+use hashlink::LinkedHashMap;
+use hashlink::linked_hash_map::Entry;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::config::{Config, Time};
+use crate::event::{FeedId, Tier};
+use crate::hash::{ContentHash, EngineHash};
+use crate::ledger::Shelf;
+
+/// What a store says of its blocks.
+#[derive(Clone, Copy, Debug)]
+pub enum Claim {
+    Cached { shelf: Shelf, counted: bool },
+    Announced,
+}
+
+impl Claim {
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Cached { shelf: Shelf { tier: Tier::Npu, .. }, .. })
+    }
+}
+
+/// A continuation: the block with this content that follows this parent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edge {
+    pub parent: EngineHash,
+    pub content: ContentHash,
+    /// A device store gave it, so no lower tier may overrule it.
+    pub firm: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Orphan {
+    /// None if the block waits for another event to place its name.
+    pub edge: Option<Edge>,
+    /// With the number of copies.
+    pub shelves: SmallVec<[(Shelf, u32); 1]>,
+    announced: Option<Time>,
+    evicted: Option<Time>,
+    since: Time,
+}
+
+impl Orphan {
+    pub fn is_announced(&self, now: Time, config: &Config) -> bool {
+        self.announced.is_some_and(|at| now.saturating_sub(at) < config.offload_ttl)
+    }
+
+    pub fn is_alive(&self, now: Time, config: &Config) -> bool {
+        let is_recent = |at| self.edge.is_some() && now.saturating_sub(at) < config.content_ttl;
+        !self.shelves.is_empty() || self.is_announced(now, config) || self.evicted.is_some_and(is_recent)
+    }
+
+    pub fn claim(&mut self, claim: Claim, now: Time) {
+        match claim {
+            Claim::Announced => self.announced = Some(now),
+            Claim::Cached { shelf, counted } => {
+                match self.shelves.iter_mut().find(|(held, _)| *held == shelf) {
+                    Some((_, copies)) => *copies = copies.saturating_add(counted.into()),
+                    None => self.shelves.push((shelf, 1)),
+                }
+            }
+        }
+    }
+
+    /// Keeps the block's edge known for a while, whatever else becomes of it.
+    pub fn remember(&mut self, now: Time) {
+        self.evicted = Some(now);
+    }
+}
+
+/// Stored as its orphans, oldest first.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<(EngineHash, Orphan)>", into = "Vec<(EngineHash, Orphan)>")]
+pub struct Waiting {
+    orphans: LinkedHashMap<EngineHash, Orphan>,
+    children: HashMap<EngineHash, SmallVec<[EngineHash; 2]>>,
+}
+
+impl Waiting {
+    pub fn len(&self) -> usize {
+        self.orphans.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.orphans.is_empty()
+    }
+
+    pub fn awaited_parents(&self) -> usize {
+        self.children.len()
+    }
+
+    pub fn edge(&self, name: EngineHash) -> Option<Edge> {
+        self.orphans.get(&name)?.edge
+    }
+
+    /// The orphan of this name, which takes `edge` unless it has one that stands.
+    pub fn entry(&mut self, name: EngineHash, edge: Option<Edge>, now: Time) -> &mut Orphan {
+        let old = self.edge(name);
+        let new = edge.filter(|edge| edge.firm || old.is_none()).or(old);
+        if old.map(|edge| edge.parent) != new.map(|edge| edge.parent) {
+            self.unlink(name, old);
+            if let Some(edge) = new {
+                self.children.entry(edge.parent).or_default().push(name);
+            }
+        }
+        let orphan = match self.orphans.entry(name) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Orphan { since: now, ..Orphan::default() }),
+        };
+        orphan.edge = new;
+        orphan
+    }
+
+    /// Whether a chain of `names` after `parent` would make a waiting block its own ancestor.
+    pub fn closes_cycle(&self, parent: EngineHash, names: &[EngineHash]) -> bool {
+        let parents = std::iter::once(&parent).chain(names);
+        let is_new_link = |&(name, &parent): &(&EngineHash, &EngineHash)| {
+            self.children.contains_key(name) && self.edge(*name).is_none_or(|edge| edge.parent != parent)
+        };
+        if !names.iter().zip(parents).any(|link| is_new_link(&link)) {
+            return false;
+        }
+        let names: hashbrown::HashSet<_> = names.iter().collect();
+        let ancestors = std::iter::successors(Some(parent), |&name| Some(self.edge(name)?.parent));
+        ancestors.take(self.len() + 1).any(|ancestor| names.contains(&ancestor))
+    }
+
+    pub fn take(&mut self, name: EngineHash) -> Option<Orphan> {
+        let orphan = self.orphans.remove(&name)?;
+        self.unlink(name, orphan.edge);
+        if self.orphans.len() + 64 < self.orphans.capacity() / 4 {
+            self.orphans.shrink_to_fit();
+            self.children.shrink_to_fit();
+        }
+        Some(orphan)
+    }
+
+    pub fn take_children(&mut self, parent: EngineHash) -> Vec<(EngineHash, Orphan)> {
+        let children = self.children.remove(&parent).unwrap_or_default();
+        children.into_iter().filter_map(|name| Some((name, self.take(name)?))).collect()
+    }
+
+    fn unlink(&mut self, name: EngineHash, edge: Option<Edge>) {
+        if let Some(edge) = edge {
+            self.children.entry(edge.parent).and_replace_entry_with(|_, mut siblings| {
+                siblings.retain(|sibling| *sibling != name);
+                (!siblings.is_empty()).then_some(siblings)
+            });
+        }
+    }
+
+    /// As the ledger's `evict`. Returns whether the block was on one of the shelves.
+    pub fn evict(
+        &mut self,
+        name: EngineHash,
+        chosen: impl Fn(&Shelf) -> bool,
+        counted: Option<FeedId>,
+        now: Time,
+    ) -> bool {
+        let Some(orphan) = self.orphans.get_mut(&name) else { return false };
+        let mut found = false;
+        orphan.shelves.retain(|(shelf, copies)| {
+            if chosen(shelf) {
+                found = true;
+                *copies = if counted == Some(shelf.feed) { copies.saturating_sub(1) } else { 0 };
+            }
+            *copies > 0
+        });
+        if found {
+            orphan.remember(now);
+        }
+        if orphan.shelves.is_empty() && orphan.edge.is_none() {
+            self.take(name);
+        }
+        found
+    }
+
+    /// Moves every block to the shelf that `change` gives, or off its shelf.
+    pub fn reshelve(&mut self, change: impl Fn(Shelf) -> Option<Shelf>, now: Time) {
+        for orphan in self.orphans.values_mut() {
+            for (old, copies) in std::mem::take(&mut orphan.shelves) {
+                match change(old) {
+                    Some(shelf) if shelf.confirmed => orphan.shelves.push((shelf, copies)),
+                    Some(shelf) => orphan.claim(Claim::Cached { shelf, counted: false }, now),
+                    None => orphan.remember(now),
+                }
+            }
+        }
+    }
+
+    pub fn expire(&mut self, now: Time, config: &Config) {
+        let dead = self.orphans.iter().filter(|(_, orphan)| !orphan.is_alive(now, config));
+        for name in dead.map(|(&name, _)| name).collect::<Vec<_>>() {
+            self.take(name);
+        }
+    }
+
+    pub fn oldest(&self) -> Option<Time> {
+        self.orphans.front().map(|(_, orphan)| orphan.since)
+    }
+
+    pub fn drop_oldest(&mut self) {
+        if let Some((&name, _)) = self.orphans.front() {
+            self.take(name);
+        }
+    }
+}
+
+impl From<Vec<(EngineHash, Orphan)>> for Waiting {
+    fn from(orphans: Vec<(EngineHash, Orphan)>) -> Self {
+        let mut waiting = Self::default();
+        for (name, orphan) in orphans {
+            let entry = waiting.entry(name, orphan.edge, orphan.since);
+            *entry = Orphan { edge: entry.edge, ..orphan };
+        }
+        waiting
+    }
+}
+
+impl From<Waiting> for Vec<(EngineHash, Orphan)> {
+    fn from(waiting: Waiting) -> Self {
+        waiting.orphans.into_iter().collect()
+    }
+}

@@ -1,0 +1,251 @@
+//! Engine hashes: giving blocks their names, and finding blocks by name.
+
+use super::runs::Stretch;
+use super::table::spread;
+use super::{LaneId, Position, RunId, Scope, Slot, Span, Tree, common_prefix, extend, truncate};
+use crate::bits;
+use crate::hash::{ContentHash, EngineHash};
+
+/// A chain of names beside a run: each is the parent of the next.
+#[derive(Default)]
+pub(super) struct Lane {
+    pub names: Vec<EngineHash>,
+    /// The name before the first; meaningless at the root.
+    pub parent: EngineHash,
+    /// The offsets whose names are in the table.
+    pub listed: u64,
+    pub run: RunId,
+    pub scope: Scope,
+    /// The offset of the first name.
+    pub first: u8,
+}
+
+impl Lane {
+    fn from(&self, offset: usize) -> &[EngineHash] {
+        &self.names[offset - usize::from(self.first)..]
+    }
+
+    fn key(&self, offset: usize) -> u64 {
+        spread(self.from(offset)[0].0, self.scope.0)
+    }
+
+    fn trim(&mut self) {
+        truncate(&mut self.names, bits::end(self.listed) - usize::from(self.first));
+    }
+}
+
+/// A name already stands for another block.
+pub struct Clash;
+
+impl Tree {
+    pub fn find(&self, name: EngineHash, scope: Scope) -> Option<Slot> {
+        let is_it = |slot| self.lanes[Slot(slot).lane()].scope == scope && self.name(Slot(slot)) == name;
+        self.names.find(spread(name.0, scope.0), is_it).map(Slot)
+    }
+
+    /// Prepares for a `find` of each name.
+    pub fn warm(&self, names: &[EngineHash]) {
+        self.names.warm(names.iter().map(|name| spread(name.0, Scope::SHARED.0)));
+    }
+
+    pub fn is_contested(&self, name: EngineHash) -> bool {
+        self.contested.contains_key(&name)
+    }
+
+    pub fn any_contested(&self, names: &[EngineHash]) -> bool {
+        !self.contested.is_empty() && names.iter().any(|&name| self.is_contested(name))
+    }
+
+    pub fn uncontested(&self, span: Span) -> Span {
+        if self.contested.is_empty() {
+            return span;
+        }
+        let contested = span.slots().filter(|&slot| self.is_contested(self.name(slot)));
+        span.within(!contested.fold(0, |mask, slot| mask | slot.span().mask))
+    }
+
+    pub fn name(&self, slot: Slot) -> EngineHash {
+        self.lanes[slot.lane()].from(slot.offset())[0]
+    }
+
+    /// The name of the block before this one, unless it begins a prompt.
+    pub fn parent_name(&self, slot: Slot) -> Option<EngineHash> {
+        let lane = &self.lanes[slot.lane()];
+        if slot.offset() > usize::from(lane.first) {
+            return Some(lane.from(slot.offset() - 1)[0]);
+        }
+        (self.parent(self.position(slot)) != Position::ROOT).then_some(lane.parent)
+    }
+
+    pub fn position(&self, slot: Slot) -> Position {
+        Position::new(self.run_of(slot.lane()), slot.offset())
+    }
+
+    pub fn run_of(&self, lane: LaneId) -> RunId {
+        self.lanes[lane].run
+    }
+
+    pub fn scope(&self, lane: LaneId) -> Scope {
+        self.lanes[lane].scope
+    }
+
+    pub fn lane_start(&self, lane: LaneId) -> Slot {
+        Slot::new(lane, self.lanes[lane].first.into())
+    }
+
+    /// The slots of a lane that someone holds.
+    pub fn listed(&self, lane: LaneId) -> Span {
+        Span { lane, mask: self.lanes[lane].listed }
+    }
+
+    /// The slots of the leading `names`, the first of which is at `start`, while they are neighbours in
+    /// its lane and among `allowed`. Engines store downwards and evict upwards, so both are followed.
+    pub fn neighbours(&self, start: Slot, names: &[EngineHash], allowed: u64) -> Span {
+        let lane = &self.lanes[start.lane()];
+        let offset = start.offset();
+        let down = common_prefix(lane.from(offset), names).min((allowed >> offset).trailing_ones() as usize);
+        if down > 1 {
+            return Span { lane: start.lane(), mask: bits::range(offset, down) };
+        }
+        let above = lane.names[..=offset - usize::from(lane.first)].iter().rev();
+        let equal = above.zip(names).take_while(|(held, name)| held == name).count();
+        let up = equal.min((allowed << (63 - offset)).leading_ones() as usize);
+        Span { lane: start.lane(), mask: bits::range(offset + 1 - up, up) }
+    }
+
+    /// Puts a chain of blocks after `parent`, or after the last of `spans`, and adds their slots to
+    /// `spans`. The caller must then hold them. On a clash all of `spans` is undone.
+    pub fn place(
+        &mut self,
+        parent: Option<Slot>,
+        (mut names, mut contents): (&[EngineHash], &[ContentHash]),
+        scope: Scope,
+        spans: &mut Vec<Span>,
+    ) -> Result<(), Clash> {
+        let mut previous = spans.last().map(|span| span.last()).or(parent);
+        while !names.is_empty() {
+            let after = previous.map_or(Position::ROOT, |slot| self.position(slot));
+            let Stretch { start, len } =
+                self.follow(after, contents).unwrap_or_else(|| self.grow(after, contents));
+            let mut named = 0;
+            while named < len {
+                let at = Position::new(start.run(), start.offset() + named);
+                let Some(lane) = self.lane_for(names[named], at, previous, scope) else {
+                    spans.drain(..).for_each(|span| self.unlist_unheld(span));
+                    self.prune(start.run());
+                    return Err(Clash);
+                };
+                let span = self.write(Slot::new(lane, at.offset()), &names[named..len]);
+                named += bits::count(span.mask);
+                previous = Some(span.last());
+                spans.push(span);
+            }
+            (names, contents) = (&names[len..], &contents[len..]);
+        }
+        Ok(())
+    }
+
+    /// The lane in which `name` stands at `at` or may be written there; none if it stands elsewhere.
+    fn lane_for(
+        &mut self,
+        name: EngineHash,
+        at: Position,
+        previous: Option<Slot>,
+        scope: Scope,
+    ) -> Option<LaneId> {
+        let continued = previous.map(Slot::lane).filter(|&id| {
+            let lane = &self.lanes[id];
+            let fits = || lane.from(at.offset()).first().is_none_or(|&next| next == name);
+            lane.run == at.run() && lane.scope == scope && fits()
+        });
+        if continued.is_some_and(|id| bits::has(self.lanes[id].listed, at.offset())) {
+            return continued;
+        }
+        if let Some(slot) = self.find(name, scope) {
+            return (self.position(slot) == at).then_some(slot.lane());
+        }
+        continued.or_else(|| {
+            let parent = previous.map(|slot| self.name(slot)).unwrap_or_default();
+            Some(self.lanes.add(Lane {
+                parent,
+                run: at.run(),
+                scope,
+                first: at.offset() as u8,
+                ..Lane::default()
+            }))
+        })
+    }
+
+    /// Writes as many of `names` from `start` on as this lane can take, and at least the first.
+    fn write(&mut self, start: Slot, names: &[EngineHash]) -> Span {
+        let lane = &mut self.lanes[start.lane()];
+        let present = lane.from(start.offset());
+        let mut count = common_prefix(present, names);
+        if count == present.len() && count < names.len() {
+            extend(&mut lane.names, &names[count..]);
+            count = names.len();
+        }
+        let span = Span { lane: start.lane(), mask: bits::range(start.offset(), count) };
+        let fresh = span.within(!lane.listed);
+        if fresh.mask == 0 {
+            return span;
+        }
+        let stopped_at = self.list(fresh);
+        self.lanes[start.lane()].trim();
+        span.within(bits::below(stopped_at))
+    }
+
+    /// Enters names in the table, up to the first that is there already, and returns that one's offset.
+    pub(super) fn list(&mut self, span: Span) -> usize {
+        let lanes = &self.lanes;
+        let lane = &lanes[span.lane];
+        self.names.warm(bits::each(span.mask).map(|offset| lane.key(offset)));
+        let mut stopped_at = 64;
+        for slot in span.slots() {
+            let (name, key) = (lane.from(slot.offset())[0], lane.key(slot.offset()));
+            let is_it = |other| {
+                let other = (&lanes[Slot(other).lane()], Slot(other).offset());
+                other.0.scope == lane.scope && other.0.from(other.1)[0] == name
+            };
+            if self.names.find(key, is_it).is_some() {
+                stopped_at = slot.offset();
+                break;
+            }
+            self.names.insert(key, slot.0);
+            if lane.scope != Scope::SHARED {
+                *self.contested.entry(name).or_default() += 1;
+            }
+        }
+        self.lanes[span.lane].listed |= span.mask & bits::below(stopped_at);
+        stopped_at
+    }
+
+    /// Takes out of the table those names of `span` that no hold covers.
+    pub(super) fn unlist_unheld(&mut self, span: Span) {
+        let lane = &mut self.lanes[span.lane];
+        let mut unheld = span.mask & lane.listed;
+        for hold in self.runs[lane.run].holds.iter().filter(|hold| hold.lane == span.lane) {
+            unheld &= !hold.mask;
+            if unheld == 0 {
+                break;
+            }
+        }
+        if unheld == 0 {
+            return;
+        }
+        self.names.warm(bits::each(unheld).map(|offset| lane.key(offset)));
+        for slot in span.within(unheld).slots() {
+            self.names.remove(lane.key(slot.offset()), slot.0);
+            if lane.scope != Scope::SHARED {
+                let places = self.contested.entry(lane.from(slot.offset())[0]);
+                places.and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
+            }
+        }
+        lane.listed &= !unheld;
+        if lane.listed == 0 {
+            self.lanes.remove(span.lane);
+        } else {
+            lane.trim();
+        }
+    }
+}

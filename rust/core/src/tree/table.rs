@@ -1,0 +1,183 @@
+//! A hash table from 64-bit hashes to 32-bit references, for keys that are stored elsewhere.
+//!
+//! General tables fall short here in three ways: a batch of probes cannot be prefetched, growth reads
+//! every key again, and it stalls for the whole table at once.
+
+use wide::u32x8;
+
+const SHARDS: usize = 256;
+const ENTRIES: usize = 7;
+const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// Spreads a key of two words.
+pub fn spread(key: u64, context: u32) -> u64 {
+    let product = u128::from(key ^ u64::from(context).wrapping_add(1).wrapping_mul(MIX)) * u128::from(MIX);
+    (product as u64 ^ (product >> 64) as u64).wrapping_mul(MIX)
+}
+
+/// One cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct Bucket {
+    /// Zero where free. The eighth only pads the vector.
+    tags: [u32; ENTRIES + 1],
+    values: [u32; ENTRIES],
+    /// How many entries went on to later buckets because this one was full.
+    passed: u32,
+}
+
+impl Bucket {
+    fn tagged(&self, tag: u32) -> impl Iterator<Item = usize> + use<> {
+        let equal = u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask();
+        crate::bits::each(u64::from(equal) & crate::bits::below(ENTRIES))
+    }
+}
+
+#[derive(Default)]
+struct Shard {
+    buckets: Box<[Bucket]>,
+    len: usize,
+}
+
+impl Shard {
+    fn home(&self, tag: u32) -> usize {
+        (tag as usize * self.buckets.len()) >> 32
+    }
+
+    fn next(&self, bucket: usize) -> usize {
+        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+    }
+
+    #[inline]
+    fn locate(&self, tag: u32, is_it: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
+        let mut at = self.home(tag);
+        for _ in 0..self.buckets.len() {
+            let bucket = &self.buckets[at];
+            if let Some(entry) = bucket.tagged(tag).find(|&entry| is_it(bucket.values[entry])) {
+                return Some((at, entry));
+            }
+            if bucket.passed == 0 {
+                break;
+            }
+            at = self.next(at);
+        }
+        None
+    }
+
+    #[inline]
+    fn put(&mut self, tag: u32, value: u32) {
+        let mut at = self.home(tag);
+        loop {
+            let bucket = &mut self.buckets[at];
+            if let Some(entry) = bucket.tagged(0).next() {
+                (bucket.tags[entry], bucket.values[entry]) = (tag, value);
+                return;
+            }
+            bucket.passed += 1;
+            at = self.next(at);
+        }
+    }
+
+    /// Leaves the shard a little over half full.
+    #[cold]
+    fn resize(&mut self) {
+        let size = (self.len * 7).div_ceil(ENTRIES * 4);
+        let old = std::mem::replace(&mut self.buckets, vec![Bucket::default(); size].into());
+        for bucket in &old {
+            for (&tag, &value) in bucket.tags.iter().zip(&bucket.values).filter(|(tag, _)| **tag != 0) {
+                self.put(tag, value);
+            }
+        }
+    }
+}
+
+pub struct Table {
+    shards: Box<[Shard; SHARDS]>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { shards: Box::new(std::array::from_fn(|_| Shard::default())) }
+    }
+}
+
+/// The shard and the tag, which is never zero.
+fn split(hash: u64) -> (usize, u32) {
+    ((hash >> 24) as usize % SHARDS, (hash >> 32) as u32 | 1)
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.shards.iter().map(|shard| shard.len).sum()
+    }
+
+    /// Loads the buckets of many hashes at once, so that their cache misses overlap.
+    #[inline]
+    pub fn warm(&self, hashes: impl Iterator<Item = u64>) {
+        let read = |hash| {
+            let (shard, tag) = split(hash);
+            let shard = &self.shards[shard];
+            shard.buckets.get(shard.home(tag)).map_or(0, |bucket| bucket.passed)
+        };
+        std::hint::black_box(hashes.fold(0, |sum, hash| sum ^ read(hash)));
+    }
+
+    #[inline]
+    pub fn find(&self, hash: u64, is_it: impl Fn(u32) -> bool) -> Option<u32> {
+        let (shard, tag) = split(hash);
+        let shard = &self.shards[shard];
+        shard.locate(tag, is_it).map(|(bucket, entry)| shard.buckets[bucket].values[entry])
+    }
+
+    #[inline]
+    pub fn insert(&mut self, hash: u64, value: u32) {
+        let (shard, tag) = split(hash);
+        let shard = &mut self.shards[shard];
+        shard.len += 1;
+        if shard.len * 4 > shard.buckets.len() * ENTRIES * 3 {
+            shard.resize();
+        }
+        shard.put(tag, value);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, hash: u64, value: u32) {
+        let (shard, tag) = split(hash);
+        let shard = &mut self.shards[shard];
+        let (found, entry) = shard.locate(tag, |held| held == value).expect("only entries are removed");
+        shard.buckets[found].tags[entry] = 0;
+        let mut at = shard.home(tag);
+        while at != found {
+            shard.buckets[at].passed -= 1;
+            at = shard.next(at);
+        }
+        shard.len -= 1;
+        if shard.len < shard.buckets.len() {
+            shard.resize();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_survive_growth_churn_and_shrinking() {
+        const WINDOW: u32 = 20_000;
+        let mut table = Table::default();
+        let hash = |key: u32| spread(u64::from(key), 0);
+        for key in 0..5 * WINDOW {
+            table.insert(hash(key), key);
+            if let Some(old) = key.checked_sub(WINDOW) {
+                table.remove(hash(old), old);
+                assert_eq!(table.find(hash(old), |value| value == old), None);
+            }
+        }
+        for key in 4 * WINDOW..5 * WINDOW {
+            assert_eq!(table.find(hash(key), |value| value == key), Some(key));
+            table.remove(hash(key), key);
+        }
+        assert!(table.shards.iter().all(|shard| shard.buckets.is_empty()));
+    }
+}

@@ -1,0 +1,23 @@
+//! Bytes to events and queries, and matches to bytes.
+
+mod fields;
+mod json_ints;
+mod msgpack;
+mod names;
+mod posted;
+mod reply;
+mod request;
+mod stream;
+
+pub use self::posted::PostedBatch;
+pub use self::reply::{Format, decode_matches, encode_error, encode_matches};
+pub use self::request::{Request, RequestDecoder};
+pub use self::stream::BatchDecoder;
+
+/// A reused buffer keeps this many items between uses, so that one huge message leaves nothing behind.
+const KEPT_ITEMS: usize = 1 << 20;
+
+fn recycle<T>(buffer: &mut Vec<T>) {
+    buffer.clear();
+    buffer.shrink_to(KEPT_ITEMS);
+}
