@@ -187,7 +187,8 @@ impl Ledger {
             for run in 0..self.tree.run_bound() {
                 self.sweep(run);
             }
-            self.recast(owner, |plane| if plane.blocks == 0 { Role::Retired } else { plane.role });
+            let emptied = self.account_mut(owner).planes.iter_mut().filter(|plane| plane.blocks == 0);
+            emptied.filter(|plane| plane.shown.is_none()).for_each(|plane| plane.role = Role::Retired);
         }
     }
 
