@@ -4,6 +4,7 @@
 
 mod clock;
 mod dynamo;
+mod ours;
 mod replay;
 mod smg;
 mod workload;
@@ -25,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let threads = threads.parse()?;
     let workload = Workload::parse(&std::fs::read(path)?).ok_or("the workload is cut short")?;
     let cost = match index.as_str() {
+        "kvconductor" => replay::<ours::Ours>(&workload, threads),
         "dynamo" => replay::<dynamo::Dynamo>(&workload, threads),
         "smg" => replay::<smg::Smg>(&workload, threads),
         _ => return Err(format!("no index is called {index}").into()),
