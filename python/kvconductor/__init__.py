@@ -17,7 +17,9 @@ __all__ = [
     "AsyncRouter",
     "Client",
     "Conductor",
+    "ConductorConfig",
     "FleetRegistrar",
+    "Instance",
     "InvalidInputError",
     "LimitExceededError",
     "Match",
@@ -30,20 +32,23 @@ __all__ = [
     "UnknownModelError",
     "__version__",
     "block_hashes",
+    "migrate",
     "start_server",
 ]
 
 if TYPE_CHECKING:
     from kvconductor.client import AsyncClient, Client, start_server
     from kvconductor.conductor import Conductor
-    from kvconductor.coordinator import AsyncRouter, FleetRegistrar, Router
+    from kvconductor.config import ConductorConfig, migrate
+    from kvconductor.coordinator import AsyncRouter, FleetRegistrar, Instance, Router
     from kvconductor.registration import Registration
     from kvconductor.settings import Settings
 else:
     # Imported on first use, so that a process pays only for the part that it needs.
     _MODULES = {
         **dict.fromkeys(("AsyncClient", "Client", "start_server"), "client"),
-        **dict.fromkeys(("AsyncRouter", "FleetRegistrar", "Router"), "coordinator"),
+        **dict.fromkeys(("AsyncRouter", "FleetRegistrar", "Instance", "Router"), "coordinator"),
+        **dict.fromkeys(("ConductorConfig", "migrate"), "config"),
         "Conductor": "conductor",
         "Registration": "registration",
         "Settings": "settings",

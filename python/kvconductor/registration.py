@@ -58,13 +58,38 @@ _Text: TypeAlias = Annotated[str, Field(min_length=0)]
 _Url: TypeAlias = Annotated[_Text, AfterValidator(_checked_url)]
 
 
-class Registration(BaseModel):
-    """One DP rank of an engine, or one pool, and the ZMQ addresses that it publishes on."""
+class WorkerName(BaseModel):
+    """One DP rank of an engine, or one pool."""
 
     model_config = ConfigDict(frozen=True, strict=True, populate_by_name=True)
 
     instance_id: Name
     dp_rank: Rank
+
+    @classmethod
+    def parse(cls, fields: bytes | Mapping[str, Any]) -> Self:
+        """Reads a JSON body, or fields under either of their names. Raises InvalidInputError."""
+        try:
+            return cls.model_validate_json(fields) if isinstance(fields, bytes) else cls(**fields)
+        except ValidationError as error:
+            raise InvalidInputError(describe_faults(error.errors())) from None
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Reads the `locals()` of a method whose parameters are named for the fields."""
+        fields = {name: arguments[name] for name in cls.model_fields}
+        if "endpoints" in fields and isinstance(fields["endpoints"], Mapping | None):
+            fields["endpoints"] = dict(fields["endpoints"] or {})
+        return cls.parse(fields)
+
+    @property
+    def key(self) -> WorkerKey:
+        return self.instance_id, self.dp_rank
+
+
+class Registration(WorkerName):
+    """One DP rank of an engine, or one pool, and the ZMQ addresses that it publishes on."""
+
     engine_type: _Text = Field(alias="type", description="`vLLM` or `SGLang`.")
     model: Name = Field(alias="modelname", description="The name that queries use.")
     block_size: int = Field(ge=1, le=_MAX_U32, description="Tokens a block, until the events say otherwise.")
@@ -81,14 +106,6 @@ class Registration(BaseModel):
     count_copies: bool | None = Field(default=None, description="Overrides the setting of this name.")
     offload: Offload | None = Field(default=None, description="Overrides the setting of this name.")
     restores_all_groups: bool | None = Field(default=None, description="Overrides the setting of this name.")
-
-    @classmethod
-    def parse(cls, fields: bytes | Mapping[str, Any]) -> Self:
-        """Reads a JSON body, or fields under either of their names. Raises InvalidInputError."""
-        try:
-            return cls.model_validate_json(fields) if isinstance(fields, bytes) else cls(**fields)
-        except ValidationError as error:
-            raise InvalidInputError(describe_faults(error.errors())) from None
 
     def body(self) -> dict[str, Any]:
         """What `parse` and `POST /register` read."""
@@ -120,10 +137,6 @@ class Registration(BaseModel):
     @property
     def _feeds_field(self) -> str:
         return "medium_endpoints" if self.endpoints else "endpoint"
-
-    @property
-    def key(self) -> WorkerKey:
-        return self.instance_id, self.dp_rank
 
     @property
     def backend(self) -> str:

@@ -24,7 +24,10 @@ from kvconductor.registration import Offload, Registration
 _MIB = 1024 * 1024
 _LEVEL_NAMES = {
     **{level: level for level in ("debug", "info", "warning", "error", "critical")},
-    **{"trace": "debug", "warn": "warning", "off": "critical"},  # RUST_LOG's spellings
+    # RUST_LOG's spellings
+    "trace": "debug",
+    "warn": "warning",
+    "off": "critical",
 }
 
 _Seconds: TypeAlias = Annotated[float, Field(ge=0, le=1e9)]
@@ -77,7 +80,7 @@ class Settings(BaseModel):
     maintenance_interval_secs: _Seconds = Field(default=30, description="Time between sweeps; 0 means 1.")
 
     max_body_bytes: _Limit = Field(default=64 * _MIB, description="Largest HTTP request body.")
-    max_message_bytes: _Limit = Field(default=64 * _MIB, description="Largest ZMQ message.")
+    max_message_bytes: int = Field(default=64 * _MIB, ge=1, lt=2**31, description="Largest ZMQ message.")
     max_query_tokens: _Limit = Field(default=4_194_304, description="Most tokens in a query.")
     max_name_bytes: _Limit = Field(default=1024, description="Longest id, name or URL.")
     max_streams: _Limit = Field(

@@ -1,0 +1,249 @@
+"""The embeddable conductor. The server is a thin layer over it."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+
+from kvconductor import views
+from kvconductor._core import Index, Matches
+from kvconductor.errors import InvalidInputError, UnavailableError
+from kvconductor.offload import is_tensor
+from kvconductor.periodic import Periodic
+from kvconductor.queries import Integers, Media, events_body, hashed_on_device, on_host
+from kvconductor.registration import Offload, Registration, WorkerName
+from kvconductor.registry import Registry
+from kvconductor.settings import Settings
+from kvconductor.state import StateDirectory
+
+if TYPE_CHECKING:
+    from kvconductor.replicas.group import Group
+
+_INDEX_SETTINGS = {
+    "tier_counts",
+    "identity_mode",
+    "pending_ttl_secs",
+    "content_ttl_secs",
+    "offload_ttl_secs",
+    "pool_ttl_secs",
+    "maintenance_interval_secs",
+    "max_query_tokens",
+    "max_name_bytes",
+    "max_waiting_hashes",
+    "max_pool_blocks",
+}
+
+
+class Conductor:
+    """Follows the workers' event streams on a thread of its own, and answers queries on the caller's.
+
+    Threads may share it; a forked child may not. `overrides` are fields of `Settings`.
+    """
+
+    def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
+        self.settings = Settings.parse({**dict(settings or ()), **overrides})
+        self.index = Index(**self.settings.model_dump(include=_INDEX_SETTINGS))
+        self._registry = Registry(self.index, self.settings)
+        self._group: Group | None = None
+        with contextlib.ExitStack() as parts:
+            parts.callback(self._registry.close)
+            self._start(parts)
+            self._parts = parts.pop_all()
+        _open_conductors.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Saves a last snapshot if there is a `state_dir`, and closes every socket."""
+        try:
+            _open_conductors.remove(self)
+        except KeyError:
+            return
+        try:
+            self._parts.close()
+        finally:
+            self._refuse("the conductor is closed")
+
+    def register(
+        self,
+        instance_id: str,
+        *,
+        model: str,
+        block_size: int,
+        dp_rank: int = 0,
+        endpoints: Mapping[str, str] | None = None,
+        endpoint: str | None = None,
+        replay_endpoint: str | None = None,
+        tenant_id: str = "default",
+        engine_type: str = "vLLM",
+        store_backend: str = "Mooncake",
+        bind: bool = False,
+        count_copies: bool | None = None,
+        offload: Offload | None = None,
+        restores_all_groups: bool | None = None,
+    ) -> None:
+        """Follows a worker or a pool. Connecting goes on in the background; `streams` shows how far it is."""
+        self.add(Registration.from_arguments(locals()))
+
+    def add(self, registration: Registration) -> None:
+        registry = self._registry
+        if self._group:
+            self._group.add(registration)
+        else:
+            registry.loop.call(lambda: registry.add(registration))
+
+    def unregister(self, instance_id: str, dp_rank: int = 0) -> None:
+        """When this returns, the worker is in no answer."""
+        key, registry = WorkerName.from_arguments(locals()).key, self._registry
+        if self._group:
+            self._group.remove(key)
+        else:
+            registry.loop.call(lambda: registry.remove(*key))
+
+    def query(
+        self,
+        model: str,
+        token_ids: Integers,
+        *,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        media: Media | None = None,
+        block_size: int | None = None,
+        tenant_id: str = "default",
+    ) -> Matches:
+        """The workers that hold a prefix of the prompt, by (instance id, DP rank)."""
+        if type(token_ids) is not list and is_tensor(token_ids):
+            size = block_size or self._registry.members.block_size_of(model, tenant_id)
+            if (hashes := hashed_on_device(token_ids, size)) is not None:
+                with contextlib.suppress(InvalidInputError):
+                    return self.index.query_by_hash(
+                        model, hashes, tenant_id, size, lora_name, cache_salt, media, in_tokens=True
+                    )
+            token_ids = on_host(token_ids)
+        return self.index.query(model, token_ids, tenant_id, block_size, lora_name, cache_salt, media)
+
+    def query_by_hash(
+        self,
+        model: str,
+        block_hashes: Integers,
+        *,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        media: Media | None = None,
+        block_size: int | None = None,
+        tenant_id: str = "default",
+    ) -> Matches:
+        """`query` for content hashes. Its `matched_tokens` count blocks."""
+        hashes = on_host(block_hashes)
+        return self.index.query_by_hash(model, hashes, tenant_id, block_size, lora_name, cache_salt, media)
+
+    def apply_events(
+        self,
+        instance_id: str,
+        events: Iterable[Mapping[str, Any]],
+        *,
+        model: str | None = None,
+        tenant_id: str | None = None,
+    ) -> int:
+        """Applies events in the form of `POST /events`, all or none, and returns how many applied."""
+        return self.post_events(events_body(instance_id, events, model, tenant_id))
+
+    def post_events(self, body: bytes) -> int:
+        batch, registry = self.index.decode_events(body), self._registry
+        members, missing = registry.members.addressed_by(batch)
+        if missing:
+            members = registry.loop.call(lambda: registry.add_implicit(batch))
+        return self.index.apply_events(batch, members)
+
+    def workers(self) -> dict[str, Any]:
+        """The body of `GET /workers`."""
+        return views.workers(self.index, self._registry.members.all())
+
+    def streams(self) -> list[dict[str, Any]]:
+        """The list in `GET /streams`."""
+        return views.streams(self.index, self._registry.members.all())
+
+    def members(self) -> list[dict[str, Any]]:
+        """The role and the blocks of each worker and pool, those that are fed over HTTP too."""
+        return views.members(self.index, self._registry.members.all())
+
+    def ready(self) -> bool:
+        """Whether the replays of the streams that it started with have ended or been given up."""
+        return self._registry.readiness.reached()
+
+    def snapshot(self) -> bytes:
+        """Everything that another conductor needs in order to go on from here."""
+        return self._registry.loop.call(self._registry.snapshot)
+
+    def _start(self, parts: contextlib.ExitStack) -> None:
+        settings, registry = self.settings, self._registry
+        directory = StateDirectory(settings.state_dir) if settings.state_dir else None
+        if directory:
+            parts.callback(directory.close)
+
+        def load_saved() -> bool:
+            return directory is not None and registry.loop.call(lambda: directory.load(registry.restore))
+
+        if settings.etcd:
+            self._group = _join_replicas(settings, registry, load_saved)
+            parts.callback(self._group.close)
+        else:
+            load_saved()
+            for registration in settings.registrations:
+                self.add(registration)
+            registry.readiness.start()
+        parts.callback(
+            Periodic("maintenance", min(settings.maintenance_interval_secs, 1), self.index.maintain).stop
+        )
+        if directory:
+
+            def save() -> None:
+                directory.save(self.snapshot())
+
+            parts.callback(save)
+            parts.callback(Periodic("snapshots", settings.snapshot_interval_secs, save).stop)
+
+    def _refuse(self, why: str) -> None:
+        """Swaps the parts out, which spares each query a check."""
+        self.index = self._registry = cast(Any, _Refusal(why))
+        self._group = None
+
+
+class _Refusal:
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UnavailableError(self._why)
+
+
+def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> "Group":
+    try:
+        from kvconductor.replicas.group import Group
+    except ModuleNotFoundError as error:
+        raise InvalidInputError(f"etcd: needs {error.name}; install kvconductor[etcd]") from None
+    return Group(settings, registry, load_saved)
+
+
+def _close_all() -> None:
+    for conductor in list(_open_conductors):
+        conductor.close()
+
+
+def _disown_all() -> None:
+    for conductor in _open_conductors:
+        conductor._refuse(
+            "this Conductor was made before a fork, and its sockets and threads stayed with the parent; "
+            "make it after the fork, or share one server through Client"
+        )
+    _open_conductors.clear()
+
+
+_open_conductors: set[Conductor] = set()
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,114 @@
+"""Who is registered: the table of workers and pools, and which of them a `POST /events` is about."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from kvconductor._core import EventBatch
+from kvconductor.errors import LimitExceededError, UnknownInstanceError
+from kvconductor.registration import Registration, Tier
+from kvconductor.streams.stream import Stream
+
+# A rank; or, for an implicit worker, its rank, model and tenant.
+_Slot: TypeAlias = int | tuple[int, str, str]
+
+
+@dataclass(eq=False)
+class Member:
+    number: int  # in the index
+    registration: Registration
+    implicit: bool = False  # only `POST /events` has named it
+    restored: bool = False  # and not registered again since
+    streams: dict[Stream, Tier] = field(default_factory=dict)  # complete before the member is listed
+
+    @property
+    def slot(self) -> _Slot:
+        return _full_slot(self.registration) if self.implicit else self.registration.dp_rank
+
+
+class Members:
+    """The loop changes it, and any thread may read it."""
+
+    def __init__(self, max_streams: int) -> None:
+        self._max_streams = max_streams
+        self._weight = 0
+        self._instances: dict[str, dict[_Slot, Member]] = {}
+
+    def all(self) -> list[Member]:
+        return [member for slots in self._instances.copy().values() for member in slots.copy().values()]
+
+    def of(self, instance_id: str) -> list[Member]:
+        return list(self._instances.get(instance_id, {}).copy().values())
+
+    def registered(self, registration: Registration) -> Member | None:
+        return self._instances.get(registration.instance_id, {}).get(registration.dp_rank)
+
+    def implicit(self, registration: Registration) -> Member | None:
+        return self._instances.get(registration.instance_id, {}).get(_full_slot(registration))
+
+    def block_size_of(self, model: str, tenant_id: str) -> int | None:
+        """As one of the model's members has registered it."""
+        for slots in self._instances.copy().values():
+            for member in slots.copy().values():
+                if (member.registration.model, member.registration.tenant_id) == (model, tenant_id):
+                    return member.registration.block_size
+        return None
+
+    def check_room(self, *added: Registration, replacing: Member | None = None) -> None:
+        more = sum(map(_weight, added)) - (_weight(replacing.registration) if replacing else 0)
+        if more > 0 and self._weight + more > self._max_streams:
+            raise LimitExceededError(f"more streams than max_streams ({self._max_streams}) allows")
+
+    def put(self, member: Member) -> None:
+        """In place of whoever has its slot."""
+        slots = self._instances.setdefault(member.registration.instance_id, {})
+        if member.slot in slots:
+            self._weight -= _weight(slots[member.slot].registration)
+        slots[member.slot] = member
+        self._weight += _weight(member.registration)
+
+    def discard(self, member: Member) -> None:
+        instance_id = member.registration.instance_id
+        slots = self._instances.get(instance_id, {})
+        if slots.get(member.slot) is member:
+            del slots[member.slot]
+            self._weight -= _weight(member.registration)
+            if not slots:
+                del self._instances[instance_id]
+
+    def addressed_by(self, batch: EventBatch) -> tuple[dict[int, int], list[Registration]]:
+        """The member number for each rank of the batch, and the implicit workers that it still needs."""
+        slots = self._instances.get(batch.instance_id, {}).copy()
+        numbers, missing = {}, []
+        for rank in batch.dp_ranks:
+            member = slots.get(rank) or next((each for each in slots.values() if not each.implicit), None)
+            known = member.registration if member else None
+            model = batch.model_name or (known and known.model)
+            if not model:
+                raise UnknownInstanceError(f"instance {batch.instance_id} not found")
+            slot = rank, model, batch.tenant_id or (known.tenant_id if known else "default")
+            if known is None or _full_slot(known) != slot:
+                member = slots.get(slot)
+            if member:
+                numbers[rank] = member.number
+            else:
+                missing.append(_implicit_registration(batch, slot, known))
+        return numbers, missing
+
+
+def _weight(registration: Registration) -> int:
+    """A worker without streams counts too, or nothing would bound their number."""
+    return len(registration.feeds) or 1
+
+
+def _full_slot(registration: Registration) -> tuple[int, str, str]:
+    return registration.dp_rank, registration.model, registration.tenant_id
+
+
+def _implicit_registration(
+    batch: EventBatch, slot: tuple[int, str, str], sibling: Registration | None
+) -> Registration:
+    rank, model, tenant_id = slot
+    fields = {"instance_id": batch.instance_id, "engine_type": "vLLM", "block_size": batch.block_size}
+    if sibling and sibling.model == model:
+        fields = sibling.model_dump(exclude={"endpoints", "endpoint", "replay_endpoint"})
+    return Registration.parse(fields | {"dp_rank": rank, "model": model, "tenant_id": tenant_id})

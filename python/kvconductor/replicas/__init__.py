@@ -1,0 +1,1 @@
+"""Conductors that share their registrations through etcd. Each follows every stream itself."""

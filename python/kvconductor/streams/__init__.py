@@ -1,0 +1,1 @@
+"""From ZMQ sockets to the core: receiving, ordering and replay, all on one thread."""

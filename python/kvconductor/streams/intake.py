@@ -1,0 +1,45 @@
+"""Hands the batches of a round to the core in one call."""
+
+from typing import Protocol
+
+from kvconductor._core import Index
+from kvconductor.streams.notices import Notices
+
+
+class Source(Protocol):
+    feed: int
+    due: list[bytes]
+
+    def on_reason(self, reason: str) -> None: ...
+
+    def on_applied(self) -> None:
+        """The core has everything that was due."""
+
+
+class Intake:
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self.notices = Notices()
+        self.changed: dict[int, Source] = {}  # by feed
+
+    def end_round(self) -> None:
+        if self.changed:
+            self.ingest()
+            for source in self.changed.values():
+                source.on_applied()
+            self.changed.clear()
+
+    def ingest(self) -> None:
+        batches = [(feed, payload) for feed, source in self.changed.items() for payload in source.due]
+        if not batches:
+            return
+        for source in self.changed.values():
+            source.due.clear()
+        try:
+            reasons = self.index.ingest(batches)
+        except BaseException:
+            for feed in self.changed:
+                self.index.mark(feed, "gap")
+            raise
+        for feed, reason in reasons:
+            self.changed[feed].on_reason(reason)

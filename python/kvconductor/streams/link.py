@@ -1,0 +1,215 @@
+"""One subscription's socket: dialling, noticing that the publisher has gone, and dialling again."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+
+from kvconductor.errors import LimitExceededError
+from kvconductor.streams import addresses
+from kvconductor.streams.monitor import News
+from kvconductor.streams.receive import handle_of
+from kvconductor.streams.sockets import TURN, Sockets
+
+# Beyond this many messages TCP holds the publisher back, which queues 100,000.
+_QUEUE_LENGTH = 256
+_OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
+_EVENTS = _OPENED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_FIRST_PAUSE_MS = 50
+_NEXT_ADDRESS_MS = 1000
+# A publisher that closes ends both of its connections, and this one may have batches left to deliver.
+_SILENCE_GRACE_SECS = 0.5
+
+
+class Listener(Protocol):
+    def on_connected(self) -> None: ...
+
+    def on_messages(self, messages: list[list[bytes]]) -> bool:
+        """Returns whether it has room for more; if not, it calls `Link.resume` when it has."""
+
+    def on_backlog(self, waiting: bool) -> None: ...
+
+    def on_lost(self, unread: list[list[bytes]], *, mixed: bool) -> None:
+        """`mixed`: the later ones of `unread` may be from the next connection."""
+
+
+class Link:
+    """Until it has a listener it connects, and leaves the messages in the socket."""
+
+    def __init__(self, sockets: Sockets, url: str, *, bind: bool) -> None:
+        self.url = url
+        self.bind = bind
+        self.connected_at: float | None = None
+        self.attempt = 0  # says which of a name's addresses is in use
+        self._sockets = sockets
+        self._listener: Listener | None = None
+        self.paused = True
+        self._socket: zmq.Socket[bytes] | None = None
+        self._address = url
+        self._open_descriptors: set[int] = set()
+        self._peer_descriptors: set[int] = set()
+        self._epoch = 0  # a timer of an earlier one is void
+        self._pause_ms = _FIRST_PAUSE_MS
+        self._heard = False
+        self._backlog = False
+        if bind:
+            self._bind()
+        else:
+            self._dial()
+        sockets.links += 1
+
+    def listen(self, listener: Listener) -> None:
+        self._listener = listener
+        if self.connected_at is not None:
+            listener.on_connected()
+        self.resume()
+
+    def resume(self) -> None:
+        self.paused = False
+        if self._socket is not None:
+            self._sockets.loop.wake(self._descriptor)
+
+    def close(self) -> None:
+        self._listener = None
+        self._lose([])
+        self._close_socket()
+        self._sockets.links -= 1
+
+    def _read(self) -> bool:
+        if self.paused or self._listener is None:
+            return False
+        messages = self._sockets.receiver.receive(self._handle, TURN)
+        if messages:
+            self._heard = True
+            self.paused = not self._listener.on_messages(messages)
+        if self._backlog != (len(messages) == TURN):
+            self._backlog = not self._backlog
+            self._listener.on_backlog(self._backlog)
+        return self._backlog
+
+    def _open_socket(self, address: str) -> zmq.Socket[bytes]:
+        socket = self._sockets.open(zmq.SUB, address, _QUEUE_LENGTH)
+        try:
+            self._monitored_as = self._sockets.monitor.start(socket, _EVENTS, self._hear)
+        except zmq.ZMQError:
+            socket.close()
+            raise
+        # The kernel finds a dead node in 3 + 3 x 1 seconds, at no cost to this process.
+        socket.tcp_keepalive = socket.tcp_keepalive_intvl = 1
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_cnt = 3
+        socket.connect_timeout = 3000
+        socket.handshake_ivl = 5000
+        socket.reconnect_ivl = _FIRST_PAUSE_MS
+        socket.reconnect_ivl_max = self._longest_pause_ms()
+        socket.subscribe(b"")
+        self._socket, self._address = socket, address
+        self._handle, self._descriptor = handle_of(socket), socket.fileno()
+        self._sockets.loop.add_reader(self._descriptor, self._read)
+        return socket
+
+    def _close_socket(self) -> None:
+        self._epoch += 1
+        if self._socket is not None:
+            self._sockets.loop.remove_reader(self._descriptor)
+            self._sockets.monitor.stop(self._monitored_as)
+            self._socket.close()
+            self._socket = None
+            self._open_descriptors.clear()
+
+    def _bind(self) -> None:
+        try:
+            socket = self._open_socket(self.url)
+        except zmq.ZMQError as error:
+            raise LimitExceededError(f"cannot open a socket for {self.url}: {error}") from None
+        try:
+            addresses.bind(socket, self.url)
+        except BaseException:
+            self._close_socket()
+            raise
+
+    def _dial(self) -> None:
+        self._sockets.resolve(self.url, self.attempt, functools.partial(self._connect, self._epoch))
+
+    def _connect(self, epoch: int, address: str | None) -> None:
+        if epoch != self._epoch:
+            return
+        if address is None:
+            self._redial()
+            return
+        try:
+            self._open_socket(address).connect(address)
+        except zmq.ZMQError:  # out of descriptors for now
+            self._redial()
+            return
+        if addresses.numeric(self.url) is None:
+            self._later(self._sockets.pace_ms(_NEXT_ADDRESS_MS) / 1000, self._try_next_address)
+
+    def _try_next_address(self) -> None:
+        if not self._open_descriptors:
+            self.attempt += 1
+            self._redial()
+
+    def _redial(self) -> None:
+        """A new socket, since libzmq does not reconnect after a protocol error or an oversized message."""
+        self._close_socket()
+        self._later(self._pause_ms / 1000, self._dial)
+        self._pause_ms = min(2 * self._pause_ms, self._longest_pause_ms())
+
+    def _longest_pause_ms(self) -> int:
+        return self._sockets.pace_ms(500)
+
+    def _later(self, seconds: float, action: Callable[[], None]) -> None:
+        epoch = self._epoch
+        self._sockets.loop.later(seconds, lambda: action() if epoch == self._epoch else None)
+
+    def _hear(self, news: News) -> None:
+        if news.event & _OPENED:
+            self._open_descriptors.add(news.descriptor)
+        elif news.event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._greet()
+        else:
+            # On a bound socket, a visitor that never shakes hands says nothing about the publisher.
+            self._open_descriptors.discard(news.descriptor)
+            self._peer_descriptors.discard(news.descriptor)
+            if not self._peer_descriptors:
+                self._hang_up()
+
+    def _greet(self) -> None:
+        self._lose([])  # a bound socket can meet a new publisher before the old one is known to be dead
+        self._peer_descriptors = set(self._open_descriptors)
+        self.connected_at = time.monotonic()
+        self._sockets.connected_links += 1
+        self._pause_ms = _FIRST_PAUSE_MS
+        if not self.bind:
+            self._sockets.heartbeats.watch(self._address, self._sockets.pace_ms(1000), self._suspect)
+        if self._listener is not None:
+            self._listener.on_connected()
+
+    def _suspect(self) -> None:
+        # News that comes this early is about the connection before.
+        if self.connected_at is not None and time.monotonic() - self.connected_at > _SILENCE_GRACE_SECS:
+            self._heard = False
+            self._later(_SILENCE_GRACE_SECS, lambda: None if self._heard else self._hang_up())
+
+    def _hang_up(self) -> None:
+        was_connected = self.connected_at is not None
+        unread = self._sockets.receiver.receive(self._handle, 2 * _QUEUE_LENGTH) if was_connected else []
+        reconnected = self._sockets.monitor.has_more_for(self._monitored_as)
+        self._lose(unread, mixed=reconnected)
+        if self.bind or reconnected:
+            self._sockets.loop.wake(self._descriptor)
+        else:
+            self._redial()
+
+    def _lose(self, unread: list[list[bytes]], *, mixed: bool = False) -> None:
+        if self.connected_at is None:
+            return
+        self.connected_at = None
+        self._peer_descriptors.clear()
+        self._sockets.connected_links -= 1
+        if not self.bind:
+            self._sockets.heartbeats.unwatch(self._address, self._suspect)
+        if self._listener is not None:
+            self._listener.on_lost(unread, mixed=mixed)

@@ -1,0 +1,151 @@
+"""The one thread that touches sockets, streams and the registry."""
+
+import contextlib
+import heapq
+import itertools
+import logging
+import os
+import select
+import signal
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeAlias, TypeVar
+
+from kvconductor.errors import UnavailableError
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+# Reads a bounded amount, and says whether more may be waiting.
+Reader: TypeAlias = Callable[[], bool]
+
+# A round holds the GIL, and a query may be waiting for it.
+_SHORTEST_ROUND_SECS = 0.0002
+_LONGEST_ROUND_SECS = 0.005
+
+
+class Loop:
+    """Gives readers turns, round robin. Only `call`, `post` and `stop` are for other threads.
+
+    A ZMQ descriptor signals once, and any call on its socket can use that signal up. So a reader stays in
+    the queue until it has found its socket empty, and whoever touches a socket wakes its reader.
+    """
+
+    def __init__(self, end_round: Callable[[], None]) -> None:
+        self._end_round = end_round
+        self._epoll = select.epoll()
+        self._readers: dict[int, Reader] = {}
+        self._urgent: set[int] = set()
+        self._queue: OrderedDict[int, None] = OrderedDict()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timer_numbers = itertools.count()
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._jobs_lock = threading.Lock()
+        self._stopping = False
+        self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.add_reader(self.doorbell, self._answer_doorbell)
+        self._thread = threading.Thread(target=self._run, name="kvconductor-streams", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def call(self, job: Callable[[], _T]) -> _T:
+        """Runs `job` between two rounds, when the core has every batch that was counted."""
+        return self.post(job).result()
+
+    def post(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        with self._jobs_lock:
+            if self._stopping:
+                raise UnavailableError("the conductor is closed")
+            self._jobs.append((job, future))
+            os.eventfd_write(self.doorbell, 1)
+        return future
+
+    def stop(self) -> None:
+        """Jobs that were accepted still run."""
+        with self._jobs_lock:
+            self._stopping = True
+            os.eventfd_write(self.doorbell, 1)
+        self._thread.join()
+        self._epoll.close()
+        os.close(self.doorbell)
+
+    def add_reader(self, descriptor: int, reader: Reader, *, urgent: bool = False) -> None:
+        self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
+        self._readers[descriptor] = reader
+        if urgent:
+            self._urgent.add(descriptor)
+        self.wake(descriptor)
+
+    def remove_reader(self, descriptor: int) -> None:
+        self._epoll.unregister(descriptor)
+        del self._readers[descriptor]
+        self._urgent.discard(descriptor)
+        self._queue.pop(descriptor, None)
+
+    def wake(self, descriptor: int) -> None:
+        self._queue[descriptor] = None
+        if descriptor in self._urgent:
+            self._queue.move_to_end(descriptor, last=False)
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_numbers), action))
+
+    def _answer_doorbell(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self.doorbell)
+        return False
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while self._jobs or not self._stopping:
+            try:
+                self._round()
+            except BaseException:  # a panic in the core is no Exception
+                _log.exception("the receiving thread met an unexpected fault, and goes on")
+
+    def _round(self) -> None:
+        seconds = _SHORTEST_ROUND_SECS
+        if self._queue:
+            # Beside a busy thread, every release of the GIL costs a switch interval. Then keep it for as
+            # long as it took to get, or short rounds would starve the streams.
+            started = time.monotonic()
+            signalled = self._epoll.poll(0)
+            seconds = min(max(time.monotonic() - started, seconds), _LONGEST_ROUND_SECS)
+        else:
+            signalled = self._epoll.poll(self._time_to_sleep())
+        for descriptor, _ in signalled:
+            self.wake(descriptor)
+        self._give_turns(time.monotonic() + seconds)
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            heapq.heappop(self._timers)[2]()
+        self._end_round()
+        for _ in range(len(self._jobs)):
+            self._run_job(*self._jobs.popleft())
+
+    def _time_to_sleep(self) -> float | None:
+        if self._jobs:
+            return 0
+        return max(self._timers[0][0] - time.monotonic(), 0) if self._timers else None
+
+    def _give_turns(self, deadline: float) -> None:
+        queue, readers, now = self._queue, self._readers, time.monotonic
+        while queue:
+            descriptor, _ = queue.popitem(last=False)
+            if readers[descriptor]() and descriptor in readers:
+                queue[descriptor] = None
+            if now() > deadline:
+                break
+
+    def _run_job(self, job: Callable[[], _T], future: Future[_T]) -> None:
+        try:
+            result = job()
+            self._end_round()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
