@@ -227,7 +227,7 @@ class History:
             if not engine.sglang:
                 event |= {"group_idx": number, "kv_cache_spec_kind": kind}
             if window:
-                event["kv_cache_spec_sliding_window"] = window * engine.size
+                event["kv_cache_spec_sliding_window"] = max(2, window * engine.size)
             if kind != "full_attention":
                 kept = [self.chance(0.7) for _ in event["block_hashes"]]
                 for key in ("block_hashes", "extra_keys"):

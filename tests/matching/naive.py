@@ -133,7 +133,7 @@ class Worker:
                 (self.groups[g].block_size for g in self.full_groups()), default=self.block_size
             )
             self.eagle |= event.eagle
-        full_attention = group not in self.groups or group in self.full_groups()
+        full_attention = event.group_idx not in self.groups or group in self.full_groups()
         if on_device and full_attention and not self.complete and event.parent_block_hash is not None:
             self.confirm(event.parent_block_hash, group)
         describes = full_attention and bool(event.token_ids) and event.block_size == self.block_size
@@ -149,9 +149,10 @@ class Worker:
         parent = event.root() if event.parent_block_hash is None else event.parent_block_hash
         before = {block: self.place(block) for block in event.block_hashes}
         for block, content in zip(event.block_hashes, event.contents(), strict=True):
+            placed = before[block] and (block in self.device_links or block in self.lower_links)
             if event.tier == "npu":
                 self.device_links[block] = parent, content
-            elif not before[block] and (self.complete or not isinstance(parent, str)):
+            elif not placed and (self.complete or not isinstance(parent, str)):
                 self.lower_links[block] = parent, content
             parent = block
         self.places = {}
@@ -296,7 +297,7 @@ class Model:
     def walk(self, worker, places, audiences):
         size = worker.block_size
         groups = worker.groups or {0: Group("full_attention", size, None)}
-        base = min(worker.full_groups() or [0], key=lambda number: groups[number].block_size)
+        full = {number: groups[number].block_size // size for number in worker.full_groups() or [0]}
         pools = {"npu": set(), **{tier: self.in_pools(tier, audiences) for tier in ("cpu", "disk")}}
         on = {(tier, number): worker.own(tier, number) | pools[tier] for tier in pools for number in groups}
 
@@ -312,8 +313,14 @@ class Model:
                     return False
             return True
 
+        def held(tier, position):
+            """It is open whether a step needs every full-attention group on that very tier."""
+            lasts = {number: position // span * span + span - 1 for number, span in full.items()}
+            found = [places[last] in on[tier, number] for number, last in lasts.items() if last < len(places)]
+            return any(found) if self.generous else all(found)
+
         def reach(tier, position):
-            while position < len(places) and places[position] in on[tier, base]:
+            while position < len(places) and held(tier, position):
                 position += 1
             return position
 
