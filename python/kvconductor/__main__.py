@@ -1,0 +1,3 @@
+from kvconductor.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The real server, fed over real ZMQ sockets by simulated engines."""

@@ -1,0 +1,174 @@
+"""The bodies of the routes, for the OpenAPI description. The core reads and writes most of them itself."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kvconductor.registration import Name, Rank
+
+_Count: TypeAlias = Annotated[int, Field(ge=0)]
+_Hash: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+_Token: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True, protected_namespaces=())
+
+
+class Media(_Body):
+    """An image, video or sound in a prompt."""
+
+    id: Name = Field(description="The engine's identifier of the item.")
+    offset: Rank = Field(description="Position of its first token.")
+    length: Rank = Field(description="Its number of tokens.")
+
+
+class Adapter(_Body):
+    kind: Literal["base", "lora"]
+    name: Name | None = Field(default=None, description="For `lora`.")
+
+
+class CacheIdentity(_Body):
+    """Upstream's way to give `lora_name` and `cache_salt`."""
+
+    schema_version: Literal[1]
+    adapter: Adapter
+    cache_salt: Name | None = None
+
+
+class QueryFields(_Body):
+    model: Name
+    tenant_id: Name = "default"
+    block_size: Rank | None = Field(default=None, description="The ends are rounded down to this size.")
+    lora_name: Name | None = Field(default=None, description="Without it, the base model.")
+    cache_salt: Name | None = None
+    media: list[Media] | None = None
+    cache_identity: CacheIdentity | None = None
+
+
+class Query(QueryFields):
+    token_ids: list[_Token]
+
+
+class HashQuery(QueryFields):
+    block_hashes: list[_Hash] = Field(description="XXH3-64, seed 1337, of each whole block's 32-bit tokens.")
+    in_tokens: bool = Field(
+        default=False, description="Count `matched_tokens` in tokens; needs `block_size`."
+    )
+
+
+class Match(_Body):
+    """One DP rank's answer. Ends are positions in blocks."""
+
+    matched_tokens: _Count = Field(description="The prefix that it can use, across all tiers.")
+    npu_blocks: _Count
+    cpu_blocks: _Count
+    disk_blocks: _Count
+    npu_end: _Count
+    cpu_end: _Count
+    disk_end: _Count
+    shared_end: _Count | None = Field(default=None, description="Only if shared pool blocks would add to it.")
+
+
+class InstanceMatch(_Body):
+    longest_matched: _Count
+    DP: dict[str, Match] = Field(description="By rank; only those that match.")
+
+
+class Block(_Body):
+    block_hash: _Hash = Field(description="The engine's hash.")
+    tokens_hash: _Hash = Field(description="The content hash.")
+
+
+class Event(_Body):
+    """The fields may also be nested in an object `data`. An event needs a type or hashes."""
+
+    event_type: str | None = Field(default=None, description="Has `stored`, `removed` or `cleared` in it.")
+    dp_rank: Rank = 0
+    medium: str | None = Field(default=None, description="`npu` if absent, `cpu` or `disk`.")
+    block_hashes: list[_Hash] = Field(default=[], description="The engine's hashes.")
+    parent_hash: _Hash | None = Field(default=None, description="The engine's hash of the block before.")
+    token_ids: list[_Token] = []
+    block_size: Rank | None = None
+    blocks: list[Block] = Field(default=[], description="In place of `block_hashes` and `token_ids`.")
+
+
+class EventBatch(_Body):
+    instance_id: Name
+    model_name: Name | None = Field(default=None, description="Needed if the instance is not registered.")
+    tenant_id: Name | None = None
+    events: list[Event] = []
+
+
+class Done(_Body):
+    status: Literal["ok"]
+
+
+class Applied(Done):
+    events_applied: _Count
+
+
+class Endpoint(_Body):
+    dp_rank: Rank
+    engine_type: str
+    medium_endpoints: dict[str, str]
+    replay_endpoint: str | None
+
+
+class Instance(_Body):
+    instance_id: str
+    model_name: str
+    tenant_id: str
+    block_size: _Count
+    endpoints: dict[str, Endpoint] = Field(description="By rank.")
+
+
+class Indexer(_Body):
+    model_name: str
+    tenant_id: str
+    worker_count: _Count = Field(description="Pairs of a worker or pool and a tier that hold a block.")
+    total_blocks: _Count
+
+
+class Workers(_Body):
+    workers: list[Instance]
+    indexer: list[Indexer]
+
+
+class Stream(_Body):
+    """It has counters besides these fields."""
+
+    instance_id: str
+    dp_rank: Rank
+    endpoint: str
+    state: Literal["connecting", "live", "replaying", "disconnected"]
+    last_seq: _Count | None = Field(description="Queries see every batch up to this one.")
+    complete: bool = Field(description="False once batches are missing for good.")
+    upper_bound: bool = Field(description="Some cache group could not be checked.")
+    skipped: dict[str, _Count] = Field(description="Unusable events, by reason.")
+
+
+class Streams(_Body):
+    streams: list[Stream]
+
+
+class Finding(_Body):
+    code: str
+    severity: Literal["error", "warning"]
+    title: str
+    remedy: str
+    count: _Count = Field(description="How many workers or models it concerns.")
+    subjects: list[str] = Field(description="The first few of them.")
+
+
+class Status(_Body):
+    health: Literal["ok", "warning", "error"]
+    verdict: str
+    findings: list[Finding]
+    workers: list[dict[str, Any]] = Field(description="Each worker and pool, with its blocks and streams.")
+    recent: dict[str, float | None] = Field(description="The queries of the last minute.")
+    history: list[dict[str, float | None]] = Field(description="The same, every two seconds.")
+
+
+class Error(_Body):
+    error: str = Field(description="What is wrong, and in which field.")

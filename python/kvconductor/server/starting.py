@@ -1,0 +1,36 @@
+"""What the port answers while the conductor restores its state, which can take seconds."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.types import Receive, Scope, Send
+
+# A start that is quicker than this only makes the first requests wait.
+_PATIENCE_SECS = 0.1
+_CLOSE = {"connection": "close"}
+
+
+async def answer_while_starting(scope: Scope, receive: Receive, send: Send) -> None:
+    response = (
+        PlainTextResponse("OK", 200, _CLOSE)
+        if scope["path"] == "/health"
+        else JSONResponse({"error": "not ready: still restoring"}, 503, _CLOSE)
+    )
+    await response(scope, receive, send)
+
+
+@contextlib.contextmanager
+def standing_in(config: uvicorn.Config, listener: socket.socket) -> Iterator[None]:
+    server = uvicorn.Server(config)
+    thread = threading.Timer(_PATIENCE_SECS, lambda: server.run([listener.dup()]))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.cancel()
+        server.should_exit = True
+        thread.join()

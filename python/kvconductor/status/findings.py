@@ -1,0 +1,165 @@
+"""Why a fleet gets fewer hits than it should, and what to do about it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Severity: TypeAlias = Literal["error", "warning"]
+Row: TypeAlias = Mapping[str, Any]
+
+# Fewer misses in a row are what any new prompts give.
+_ENOUGH_QUERIES = 20
+# A stream that has lost batches heals with traffic, and this share of doubtful blocks is no longer news.
+_DOUBTFUL_SHARE = 0.1
+_SKIPPED_SHARE = 0.01
+# The other reasons for skipping an event are part of normal operation.
+_HARMFUL_SKIPS = frozenset(
+    [
+        "undecodable_batch",
+        "malformed",
+        "unknown_medium",
+        "cycle",
+        "block_size_mismatch",
+        "unknown_model",
+        "too_many_backends",
+        "engine_event_on_pool",
+        "internal_error",
+    ]
+)
+
+
+class Rule(NamedTuple):
+    code: str
+    severity: Severity
+    title: str
+    remedy: str
+    # A falsy result if all is well, else True or some words to put beside the subject's name.
+    test: Callable[[Row], object]
+
+
+def _other_block_size(stream: Row) -> object:
+    used, registered = stream["block_size"], stream["registered_block_size"]
+    return used != registered and f"{used}, registered as {registered}"
+
+
+def _harmful_skips(stream: Row) -> object:
+    skipped = {reason: count for reason, count in stream["skipped"].items() if reason in _HARMFUL_SKIPS}
+    many = sum(skipped.values()) >= _SKIPPED_SHARE * (stream["engine_events"] + stream["pool_events"])
+    return many and ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
+
+
+def _doubtful_blocks(worker: Row) -> object:
+    doubtful = worker["waiting_blocks"] + worker["unconfirmed_blocks"]
+    many = doubtful > _DOUBTFUL_SHARE * (doubtful + sum(worker["blocks"].values()))
+    return many and f"{doubtful:,} hidden"
+
+
+def _misses_salts(model: Row) -> object:
+    return model["salted_stores"] and model["queries"] and not model["salted_queries"]
+
+
+def _never_hits(model: Row) -> object:
+    misses = model["queries"] >= _ENOUGH_QUERIES and not model["hit_queries"]
+    return misses and any(model["blocks"].values()) and not _misses_salts(model)
+
+
+STREAM_RULES = (
+    Rule(
+        "never_connected",
+        "error",
+        "A publisher has never connected",
+        "Check that it is running with KV events on, that the registered URL has its host and its rank's "
+        "port, and that no firewall is between. One that was given a concrete address needs bind: true.",
+        lambda stream: stream["state"] == "connecting" and stream["endpoint"],
+    ),
+    Rule(
+        "disconnected",
+        "error",
+        "A publisher's connection is lost",
+        "An engine's blocks are not reported until it is back. If it is gone for good, unregister it.",
+        lambda stream: stream["state"] == "disconnected" and stream["endpoint"],
+    ),
+    Rule(
+        "block_size_differs",
+        "warning",
+        "The events' block size differs from the registered one",
+        "Token queries are answered rightly, but hashes made with the registered size never match. "
+        "Register the size that the events use.",
+        _other_block_size,
+    ),
+    Rule(
+        "pool_never_joins",
+        "warning",
+        "A pool's events never join an engine's",
+        "A pool block counts once an engine has named the same hash. Check that the engines writing to it "
+        "are registered under the same model, and that its keys hold their block hashes.",
+        lambda stream: stream["pool_stored_blocks"] and not stream["pool_joined_blocks"],
+    ),
+    Rule(
+        "events_skipped",
+        "warning",
+        "Events cannot be used",
+        "Check that the URL is a KV-event socket of a supported version. docs/matching.md has the reasons.",
+        _harmful_skips,
+    ),
+)
+
+WORKER_RULES = (
+    Rule(
+        "orphans",
+        "warning",
+        "Many blocks are orphans or unconfirmed, because batches were missed",
+        "They are not reported until traffic confirms them. Enable replay: set replay_endpoint in the engine "
+        "and in its registration, or raise the engine's buffer_steps.",
+        _doubtful_blocks,
+    ),
+)
+
+MODEL_RULES = (
+    Rule(
+        "unsalted_queries",
+        "warning",
+        "Engines store salted blocks, but no query has a salt",
+        "Send each request's cache_salt with its query, in identity mode v1.",
+        _misses_salts,
+    ),
+    Rule(
+        "no_hits",
+        "warning",
+        "The index has blocks, but no query has matched",
+        "Query with the tokens that the engine sees, after its chat template and special tokens, and with "
+        "the request's lora_name.",
+        _never_hits,
+    ),
+    Rule(
+        "no_pool",
+        "warning",
+        "Engines announce writes to a pool, but no pool reports them",
+        "Register the pool and turn its events on. If the tier is the engine's own, register the engine "
+        'with offload: "own".',
+        lambda model: model["announced_blocks"] and not model["pool_events"],
+    ),
+)
+
+SERVER_RULES = (
+    Rule(
+        "not_ready",
+        "warning",
+        "The conductor is still restoring or replaying",
+        "Answers are too low until it has finished.",
+        lambda server: not server["ready"],
+    ),
+    Rule(
+        "unknown_model",
+        "warning",
+        "Queries name a model that is not registered",
+        "Query with the modelname and tenant_id of the registrations.",
+        lambda server: (count := server["unknown_model"]) and f"{count:,} in the last minute",
+    ),
+)
+
+
+def examine(rules: Sequence[Rule], row: Row, name: str) -> Iterator[tuple[Rule, str]]:
+    """The rules that `row` breaks, each with how to name the subject."""
+    for rule in rules:
+        if result := rule.test(row):
+            yield rule, f"{name} ({result})" if isinstance(result, str) else name
