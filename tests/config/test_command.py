@@ -100,8 +100,9 @@ def test_a_failed_write_leaves_the_file_whole(file, monkeypatch):
         f"\n\n{TEXT}\n\n".replace("    ", "\t").encode(),
         json.dumps(DOCUMENT, sort_keys=True).encode(),
         TEXT.replace("32", '"32"').encode(),
+        TEXT.replace('"kvc"', '" kvc "').encode(),
     ],
-    ids=["bom", "utf-16", "crlf", "tabs", "escaped", "quoted-number"],
+    ids=["bom", "utf-16", "crlf", "tabs", "escaped", "quoted-number", "spaces"],
 )
 def test_a_file_saved_another_way_migrates_to_the_same_result(file, saved):
     expected = migrate_file(file).config

@@ -93,7 +93,7 @@ def test_npu_endpoint_wins_over_its_old_name():
 
 
 def test_blanks_that_nothing_fills_take_the_defaults():
-    assert resolved(nested(block_size=0, http_server_port=None, engine_type="")) == DEFAULTS
+    assert resolved(nested(block_size=0, http_server_port="0", endpoint=None, engine_type="")) == DEFAULTS
 
 
 def test_the_environment_names_the_service_unless_the_file_does(monkeypatch):

@@ -16,7 +16,7 @@ def winner(scores):
 
 
 def test_the_formulas():
-    assert policies.balanced(1000, HITS, LOADS) == [1100 * 12, 4200 * 9, 8000 * 8]
+    assert policies.balanced(1000, HITS, LOADS) == [662.5 * 20, 1706.25 * 17, 3000 * 16]
     assert policies.product(1000, HITS, LOADS) == [400 * 5, 700 * 2, 1000]
     assert policies.dynamo(1000, HITS, LOADS) == [2400, 900, 1000]
     assert affinity() == [2100, 700, 1000]

@@ -92,6 +92,14 @@ def test_one_overloaded_holder_does_not_switch_affinity_off(fleet, policy):
     assert router.route(prompt).worker == W2
 
 
+def test_a_fully_cached_prompt_does_not_pile_all_decoding_on_its_holder(fleet):
+    fleet.store(W1, prompt := fleet.fresh(4001))
+    router = fleet.router()
+    for _ in range(200):
+        router.route(prompt).observe({})
+    assert all(20 < load.requests < 80 for load in router.loads().values())
+
+
 def test_a_cold_worker_is_chosen_when_the_holder_is_swamped(fleet):
     fleet.store(W1, prompt := fleet.fresh(100))
     router = fleet.router([W1, ("not-registered-yet", 0)])

@@ -48,7 +48,7 @@ class _Setting(NamedTuple):
     @property
     def is_set(self) -> bool:
         """Null, 0 and "" leave a key to the next source. `false` and `[]` are mistakes, not blanks."""
-        return self.value is False or self.value not in (None, 0, "")
+        return self.value is False or self.value not in (None, 0, "0", "")
 
 
 @dataclass(frozen=True)

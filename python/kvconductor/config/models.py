@@ -30,7 +30,7 @@ def is_pattern(text: str) -> bool:
 class ConductorConfig(BaseModel):
     """`kv_conductor_config`: where the conductor is, and where engines and pools publish."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, protected_namespaces=())
 
     conductor_service: str = Field(default_factory=lambda: os.environ.get("KV_CONDUCTOR_SERVICE", ""))
     http_server_port: Port = 13333

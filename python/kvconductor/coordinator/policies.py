@@ -13,9 +13,11 @@ from kvconductor.errors import InvalidInputError
 # With every worker idle any score follows the smallest overlap, so a shared header would starve the rest.
 _SMALLEST_USEFUL_SHARE = 0.1
 # Computing a token again also delays whoever queues behind it, and evicts what someone else would have hit.
-_RECOMPUTE_WEIGHT = 8
-# So many requests in flight double a worker's cost. It is what keeps decoding workers balanced.
-_CROWD = 8
+_RECOMPUTE_WEIGHT = 3
+# A token in flight costs a little too, or every request for a fully cached prompt would go to one worker.
+_ACTIVE_WEIGHT = 1 / 32
+# So many requests in flight double a worker's cost, which keeps decoding workers balanced.
+_CROWD = 16
 
 
 @dataclass(slots=True)
@@ -46,7 +48,8 @@ class Policy(NamedTuple):
 def balanced(prompt: int, hits: Sequence[int], loads: Sequence[Load]) -> list[float]:
     """The default: the wait for the first token, with recomputation weighed up and crowding charged."""
     return [
-        (load.queued_tokens + _RECOMPUTE_WEIGHT * (prompt - hit)) * (_CROWD + load.requests)
+        (load.queued_tokens + _RECOMPUTE_WEIGHT * (prompt - hit) + _ACTIVE_WEIGHT * load.active_tokens)
+        * (_CROWD + load.requests)
         for hit, load in zip(_above(_SMALLEST_USEFUL_SHARE, prompt, hits), loads, strict=True)
     ]
 
