@@ -4,7 +4,7 @@ from tests.support.events import A, B, C, D, X, cleared, pool_event, removed, st
 from tests.support.publisher import Publisher
 from tests.support.recordings import frames_of, read_recording
 from tests.support.server import Server, free_port, serve
-from tests.support.waiting import follow, matched, settle, wait_until
+from tests.support.waiting import follow, matched, settle, stream_of, wait_for_stream, wait_until
 
 __all__ = [
     "A",
@@ -25,5 +25,7 @@ __all__ = [
     "serve",
     "settle",
     "stored",
+    "stream_of",
+    "wait_for_stream",
     "wait_until",
 ]

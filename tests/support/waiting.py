@@ -45,3 +45,18 @@ def matched(conductor, tokens, instance_id="w1", dp_rank=0, *, model="m", **opti
     """One worker's matched tokens, or 0."""
     match = conductor.query(model, tokens, **options).get((instance_id, dp_rank))
     return match.matched_tokens if match else 0
+
+
+def stream_of(conductor, instance_id="w1"):
+    (stream,) = (stream for stream in conductor.streams() if stream["instance_id"] == instance_id)
+    return stream
+
+
+def wait_for_stream(conductor, instance_id="w1", **fields):
+    """Returns the instance's only stream once it has these values."""
+
+    def reached():
+        stream = stream_of(conductor, instance_id)
+        return stream if fields.items() <= stream.items() else None
+
+    return wait_until(reached, explain=lambda: f"wanted {fields}, have {stream_of(conductor, instance_id)}")

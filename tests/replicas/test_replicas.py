@@ -1,0 +1,225 @@
+"""Several conductors on a real etcd."""
+
+import base64
+import contextlib
+import random
+import signal
+import ssl
+import subprocess
+import threading
+
+import pytest
+
+from kvconductor import Client, Conductor, InvalidInputError, UnavailableError, UnknownInstanceError
+from tests.chaos.engine import PROMPTS, Engine, tokens_of
+from tests.support import A, B, follow, free_port, matched, serve, settle, stored, wait_until
+
+TOKEN = "replicas-secret"
+
+
+def listed(conductor):
+    return sorted(worker["instance_id"] for worker in conductor.workers()["workers"])
+
+
+def register(conductor, instance_id, **fields):
+    conductor.register(instance_id, model="m", block_size=4, **fields)
+
+
+def announced(etcd):
+    keys = {"key": b"/kvconductor/replicas/", "range_end": b"/kvconductor/replicas0"}
+    reply = etcd.http.post(
+        "/v3/kv/range", json={name: base64.b64encode(key).decode() for name, key in keys.items()}
+    )
+    return {base64.b64decode(entry["value"]).decode() for entry in reply.json().get("kvs", ())}
+
+
+@pytest.fixture
+def replica(etcd):
+    """Makes embedded replicas. They serve no snapshots, so each has a port of its own that is closed."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            Conductor(**{"etcd": etcd.url, "port": free_port()} | settings)
+        )
+
+
+def test_a_change_at_any_replica_reaches_all(replica, publishers):
+    first, second = replica(), replica()
+    engine = publishers()
+    engine.send(stored([1], A))
+    follow(first, engine, "a/b c")
+    assert listed(first) == ["a/b c"]
+    settle(second, engine)
+    assert matched(second, A, "a/b c") == 4
+    register(second, "w2")
+    first.unregister("w2")  # sooner than it would have heard of it
+    second.unregister("a/b c")
+    wait_until(lambda: listed(first) == listed(second) == [])
+    with pytest.raises(UnknownInstanceError):
+        first.unregister("w2")
+
+
+def test_groups_with_other_prefixes_are_apart_and_configured_pools_are_shared(replica):
+    pool = {
+        "instance_id": "pool",
+        "model": "m",
+        "block_size": 4,
+        "endpoint": f"tcp://127.0.0.1:{free_port()}",
+    }
+    assert listed(replica(registrations=[pool])) == listed(replica()) == ["pool"]
+    assert listed(replica(etcd_prefix="/other")) == []
+
+
+def test_a_refused_registration_does_not_reach_etcd(replica):
+    first = replica(max_streams=1)
+    register(first, "w1")
+    with pytest.raises(InvalidInputError, match="max_streams"):
+        register(first, "w2")
+    with pytest.raises(InvalidInputError, match="bind"):
+        register(first, "w1", endpoint=f"tcp://127.0.0.1:{free_port()}", bind=True)
+    assert listed(replica()) == ["w1"]
+
+
+def test_while_etcd_hangs_streams_go_on_and_changes_are_refused(etcd, replica, publishers):
+    conductor, engine = replica(), publishers()
+    follow(conductor, engine)
+    etcd.process.send_signal(signal.SIGSTOP)
+    engine.send(stored([1], A))
+    settle(conductor, engine)
+    with pytest.raises(UnavailableError, match="etcd"):
+        conductor.unregister("w1")
+    assert (matched(conductor, A), conductor.ready()) == (4, True)
+
+
+def test_an_etcd_that_has_lost_its_data_is_filled_again(etcd, replica):
+    first = replica()
+    register(first, "w1")
+    first.apply_events("w1", [stored([1], A)])
+    etcd.kill(lose_data=True)
+    etcd.start()
+    second = replica()
+    wait_until(lambda: listed(second) == ["w1"])
+    assert matched(first, A) == 4
+
+
+def test_without_etcd_a_replica_is_ready_only_if_it_has_saved_state(etcd, replica, tmp_path):
+    with replica(state_dir=tmp_path / "state") as first:
+        register(first, "w1")
+        first.apply_events("w1", [stored([1], A)])
+    etcd.kill()
+    saved, empty = replica(state_dir=tmp_path / "state"), replica()
+    assert (saved.ready(), matched(saved, A), empty.ready()) == (True, 4, False)
+    etcd.start()
+    wait_until(empty.ready)
+    assert listed(empty) == ["w1"]
+
+
+def test_the_next_etcd_server_is_asked_and_a_closed_replica_withdraws(etcd, replica):
+    with replica(etcd=f"http://127.0.0.1:{free_port()}, {etcd.url}") as conductor:
+        assert announced(etcd) == {f"http://127.0.0.1:{conductor.settings.port}"}
+    assert announced(etcd) == set()
+
+
+def test_tls_and_credentials(start_etcd, tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test"
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    tls = ssl.create_default_context(cafile=certificate)
+    tls.load_cert_chain(certificate, key)
+    flags = ("--cert-file", certificate, "--key-file", key, "--trusted-ca-file", certificate)
+    etcd = start_etcd(*flags, "--client-cert-auth", "--bcrypt-cost", "4", scheme="https", tls=tls)
+    etcd.http.post("/v3/auth/user/add", json={"name": "root", "password": "open"}).raise_for_status()
+    etcd.http.post("/v3/auth/user/grant", json={"user": "root", "role": "root"}).raise_for_status()
+    etcd.http.post("/v3/auth/enable", json={}).raise_for_status()
+
+    settings = {"etcd": etcd.url, "etcd_user": "root", "etcd_password": "open", "port": free_port()}
+    settings |= {"etcd_ca_certs": certificate, "etcd_certfile": certificate, "etcd_keyfile": key}
+    for wrong in ({"etcd_password": "shut"}, {"etcd_ca_certs": None}):
+        with Conductor(**settings | wrong) as conductor, pytest.raises(UnavailableError, match="etcd"):
+            register(conductor, "w1")
+    with Conductor(**settings) as conductor:
+        register(conductor, "w1")
+        etcd.kill()  # which voids the token
+        etcd.start()
+        register(conductor, "w2")
+        assert listed(conductor) == ["w1", "w2"]
+
+
+class Load:
+    """Busy engines whose replay buffers cannot help a newcomer, and a client that queries without pause."""
+
+    def __init__(self, publishers, urls):
+        self.engines = {
+            "short-buffer": Engine(publishers(buffer_steps=2), random.Random(1)),
+            "no-replay": Engine(publishers(replay=False), random.Random(2)),
+        }
+        self.client = Client(urls, token=TOKEN)
+        self.failures = []
+        self.queries = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    def wait_for_queries(self):
+        target = self.queries + 20
+        wait_until(lambda: self.queries >= target)
+
+    def _run(self):
+        while not self._stopping.wait(0.002):
+            for engine in self.engines.values():
+                engine.serve()
+            try:
+                assert matched(self.client, A + B, "idle") == 8
+            except Exception as error:
+                self.failures.append(error)
+            self.queries += 1
+
+
+@pytest.mark.timeout(300)
+def test_killing_any_replica_or_etcd_fails_no_query_and_all_end_up_alike(etcd, publishers):
+    with contextlib.ExitStack() as stack:
+
+        def start(port=None):
+            return stack.enter_context(serve("--etcd", etcd.url, port=port, env={"KVCONDUCTOR_TOKEN": TOKEN}))
+
+        servers = [start() for _ in range(3)]
+        clients = [stack.enter_context(Client(server.url, token=TOKEN)) for server in servers]
+        load, idle = Load(publishers, [server.url for server in servers]), publishers(replay=False)
+        stack.enter_context(load.client)
+        by_name = {"idle": idle} | {name: engine.publisher for name, engine in load.engines.items()}
+        for client, (name, publisher) in zip(clients, by_name.items(), strict=True):
+            follow(client, publisher, name)
+            publisher.wait_for_subscriber(2)
+        idle.send(stored([1, 2], A + B))
+        for client in clients:
+            settle(client, idle)
+        wait_until(lambda: len(announced(etcd)) == 3)
+
+        with load:
+            for server in servers:
+                server.kill()
+                load.wait_for_queries()
+                start(server.port)
+            etcd.kill()
+            load.wait_for_queries()
+            with pytest.raises(UnavailableError, match="503"):
+                register(load.client, "w9")
+            etcd.start()
+            register(load.client, "w9")
+        assert load.failures == []
+
+        for client in clients:
+            settle(client, *by_name.values())
+            assert [stream["complete"] for stream in client.streams()] == [True] * 3
+            for name, engine in load.engines.items():
+                answers = [matched(client, tokens_of(path), name) for path in PROMPTS]
+                assert answers == [engine.truth(path) for path in PROMPTS]
+            assert matched(client, A + B, "idle") == 8
+            wait_until(lambda client=client: "w9" in listed(client))
