@@ -47,21 +47,19 @@ impl Index for Ours {
         let names = |blocks: &[u64]| blocks.iter().copied().map(EngineHash).collect::<Vec<_>>();
         let mut batch = Batch::default();
         if !step.removed.is_empty() {
-            batch.push_remove(&names(&step.removed), Remove::default());
+            batch.push_remove(&names(&step.removed), &Remove::default());
         }
         let contents: Vec<_> = step.stored.iter().map(|&block| ContentHash(content(block))).collect();
         let store =
             Store { parent: step.parent.map(EngineHash), block_size: self.block_size, ..Store::default() };
-        batch.push_store(&names(&step.stored), &contents, store);
+        batch.push_store(&names(&step.stored), &contents, &store);
         events.push((self.feeds[step.worker], batch));
     }
 
     fn apply(&self, now: &mut Time, events: Vec<Self::Event>) -> Duration {
         *now += 1000;
         ThreadClock::CURRENT.time(|| {
-            for (feed, batch) in &events {
-                self.fleet.apply(*feed, batch, *now);
-            }
+            self.fleet.apply(&events, *now);
             self.fleet.maintain(*now);
         })
     }

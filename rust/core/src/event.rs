@@ -186,23 +186,15 @@ pub struct Batch {
 
 impl Batch {
     /// Adds a store of these blocks; the ranges in `store` are filled in.
-    pub fn push_store(&mut self, names: &[EngineHash], contents: &[ContentHash], store: Store) {
+    pub fn push_store(&mut self, names: &[EngineHash], contents: &[ContentHash], store: &Store) {
         let (names, contents) = (append(&mut self.names, names), append(&mut self.contents, contents));
-        self.events.push(Event::Engine(EngineEvent::Store(Store { names, contents, ..store })));
+        self.events.push(Event::Engine(EngineEvent::Store(Store { names, contents, ..*store })));
     }
 
     /// Adds a removal of these blocks; the range in `remove` is filled in.
-    pub fn push_remove(&mut self, names: &[EngineHash], remove: Remove) {
+    pub fn push_remove(&mut self, names: &[EngineHash], remove: &Remove) {
         let names = append(&mut self.names, names);
-        self.events.push(Event::Engine(EngineEvent::Remove(Remove { names, ..remove })));
-    }
-
-    pub(crate) fn clear(&mut self) {
-        self.events.clear();
-        self.names.clear();
-        self.contents.clear();
-        self.skipped.clear();
-        (self.engine_events, self.pool_events) = (0, 0);
+        self.events.push(Event::Engine(EngineEvent::Remove(Remove { names, ..*remove })));
     }
 
     pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {

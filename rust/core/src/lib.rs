@@ -3,7 +3,7 @@
 //! It knows no Python, no sockets and no clock. [`Fleet`] is the way in: bytes or events go in with the
 //! time, and matches or bytes come out. `docs/architecture.md` has the layers and their invariants.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bits;
 mod config;
@@ -16,6 +16,7 @@ mod index;
 mod ledger;
 mod lower_tier;
 mod matches;
+mod prefetch;
 mod query;
 mod tree;
 pub mod wire;

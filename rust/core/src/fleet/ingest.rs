@@ -11,6 +11,7 @@ use super::{Directory, Feed, Fleet, Member, MemberId, MemberRole, Model};
 use crate::config::Time;
 use crate::event::{Batch, EngineEvent, Event, FeedId, PoolAction, PoolEvent, Skip, Tier};
 use crate::index::{SLICE_BLOCKS, Source, Tally};
+use crate::tree::Stage;
 use crate::wire::{BatchDecoder, PostedBatch};
 
 /// What happened to a stream.
@@ -54,23 +55,34 @@ impl Fleet {
         now: Time,
     ) -> Vec<(FeedId, Notice)> {
         let mut decoder = BatchDecoder::new(self.config);
+        let batches: Vec<_> =
+            payloads.into_iter().map(|(feed, payload)| (feed, decoder.decode(payload))).collect();
+        self.apply(&batches, now)
+    }
+
+    pub fn apply(&self, batches: &[(FeedId, Batch)], now: Time) -> Vec<(FeedId, Notice)> {
+        let directory = &mut *self.directory.lock();
         let mut notices = Vec::new();
-        for (feed, payload) in payloads {
-            let found = if let Some(batch) = decoder.decode(payload) {
-                self.apply(feed, batch, now)
-            } else {
-                self.mark(feed, Mark::Gap, now);
-                self.apply(feed, &Batch { skipped: vec![Skip::UndecodableBatch], ..Batch::default() }, now)
-            };
-            notices.extend(found.into_iter().map(|notice| (feed, notice)));
+        for (at, (feed, batch)) in batches.iter().enumerate() {
+            if batch.skipped.contains(&Skip::UndecodableBatch) {
+                self.mark_in(directory, *feed, Mark::Gap, now);
+            }
+            let found = self.apply_batch(directory, *feed, batch, &batches[at + 1..], now);
+            notices.extend(found.into_iter().map(|notice| (*feed, notice)));
         }
         notices.sort_unstable();
         notices.dedup();
         notices
     }
 
-    pub fn apply(&self, id: FeedId, batch: &Batch, now: Time) -> Vec<Notice> {
-        let directory = &mut *self.directory.lock();
+    fn apply_batch(
+        &self,
+        directory: &mut Directory,
+        id: FeedId,
+        batch: &Batch,
+        later: &[(FeedId, Batch)],
+        now: Time,
+    ) -> Vec<Notice> {
         let Some(member_id) = directory.feeds.get(&id).map(|feed| feed.member) else { return Vec::new() };
         let (mut notices, mut tally) = (Vec::new(), Tally::default());
         let is_engine = |event: &Event| matches!(event, Event::Engine(_));
@@ -94,7 +106,12 @@ impl Fleet {
             };
             let source =
                 Source { owner, feed: id, tier: feed.tier, complete: feed.is_complete_for_engine(), now };
-            let outcome = apply_engine_events(&self.model_of(member), source, events, batch, &mut tally);
+            let model = self.model_of(member);
+            // Later batches are most likely for the same model.
+            let index = model.index.read();
+            later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
+            drop(index);
+            let outcome = apply_engine_events(&model, source, events, batch, &mut tally);
             notices.extend(outcome.resized.then_some(Notice::BlockSizeAdopted));
             if let Some(complete) = outcome.complete {
                 (feed.has_gap, feed.began_at_one) = (!complete, false);
@@ -194,7 +211,10 @@ impl Fleet {
     }
 
     pub fn mark(&self, id: FeedId, mark: Mark, now: Time) {
-        let Directory { members, feeds, .. } = &mut *self.directory.lock();
+        self.mark_in(&mut self.directory.lock(), id, mark, now);
+    }
+
+    fn mark_in(&self, Directory { members, feeds, .. }: &mut Directory, id: FeedId, mark: Mark, now: Time) {
         let Some(feed) = feeds.get_mut(&id) else { return };
         match mark {
             Mark::Gap => feed.has_gap = true,

@@ -60,9 +60,6 @@ fn unseal(snapshot: &[u8]) -> Result<&[u8], Error> {
 
 impl Fleet {
     /// Writers wait meanwhile; queries do not.
-    ///
-    /// # Panics
-    /// Never: every part of the catalog can be written as MessagePack.
     pub fn save(&self, attachment: &[u8]) -> Vec<u8> {
         let directory = self.directory.lock();
         let models = self.all_models();
@@ -81,7 +78,9 @@ impl Fleet {
         rmp_serde::encode::write_named(&mut out, &catalog).expect("a vector takes any write");
         let length = (out.len() - HEADER - 8) as u64;
         out[HEADER..HEADER + 8].copy_from_slice(&length.to_le_bytes());
-        indexes.iter().for_each(|index| index.save_tree(&mut out));
+        for index in &indexes {
+            index.save_tree(&mut out);
+        }
         drop(catalog);
         drop((indexes, directory));
         seal(&mut out);

@@ -103,7 +103,7 @@ impl Groups {
         Ok(if is_hashed_alike { Placing::ByContent } else { Placing::ByName })
     }
 
-    /// Returns whether the shape changed.
+    /// Returns whether there was anything to learn.
     pub fn learn<'a>(&mut self, stores: impl Iterator<Item = &'a Store>) -> bool {
         let before = self.shape;
         let mut changed = false;
@@ -116,7 +116,7 @@ impl Groups {
         if changed {
             self.shape.block_size = self.fitting_size();
         }
-        self.shape != before
+        changed || self.shape != before
     }
 
     fn note(&mut self, store: &Store) -> bool {

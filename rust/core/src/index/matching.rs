@@ -36,6 +36,16 @@ impl Scale {
         Self { own_size, unit, worth: if counts_blocks { 1 } else { unit } }
     }
 
+    fn on_device(self, end: usize) -> Match {
+        let end = self.of(end);
+        Match {
+            matched_tokens: u64::from(end) * self.worth,
+            npu_blocks: end,
+            npu_end: end,
+            ..Match::default()
+        }
+    }
+
     fn of(self, position: usize) -> u32 {
         if self.unit == self.own_size {
             position as u32
@@ -197,47 +207,63 @@ impl Index {
         let mut rows = Vec::new();
         for (shape, path) in paths {
             let trail = Trail::new(self, path);
-            if trail.len() == 0 {
+            let Some(number) =
+                seating.shapes.iter().position(|&other| other == shape).filter(|_| trail.len() > 0)
+            else {
                 continue;
-            }
+            };
             let scale = Scale::new(shape, query);
-            rows.reserve(self.workers.len());
-            for (owner, worker) in self.workers().filter(|(_, worker)| worker.groups.shape == shape) {
-                if let Some(found) = self.answer(&trail, owner, worker, scale) {
-                    rows.push((seating.seats[owner.index()], found));
+            let device_ends = trail.device_ends(&self.ledger, self.workers.len());
+            let mut detailed = Vec::new();
+            if self.has_lower_tier || seating.any_hybrid {
+                detailed.resize(self.workers.len(), Match::default());
+                for (owner, worker) in self.workers().filter(|(_, worker)| worker.groups.shape == shape) {
+                    detailed[owner.index()] =
+                        self.answer(&trail, owner, worker, device_ends[owner.index()] as usize, scale);
+                }
+            }
+            rows.reserve(seating.seats.len());
+            for (seat, (owner, _)) in (0..).zip(&seating.seats).filter(|(_, seat)| seat.1 as usize == number)
+            {
+                let found = detailed
+                    .get(owner.index())
+                    .copied()
+                    .unwrap_or_else(|| scale.on_device(device_ends[owner.index()] as usize));
+                if found.matched_tokens > 0 || found.shared_end > 0 {
+                    rows.push((seat, found));
                 }
             }
         }
-        rows.sort_by_key(|&(seat, _)| seat);
+        if seating.shapes.len() > 1 {
+            rows.sort_by_key(|&(seat, _)| seat);
+        }
         Matches { roster: seating.roster.clone(), rows }
     }
 
     #[inline]
-    fn answer(&self, trail: &Trail, owner: Owner, worker: &Worker, scale: Scale) -> Option<Match> {
+    fn answer(&self, trail: &Trail, owner: Owner, worker: &Worker, device_end: usize, scale: Scale) -> Match {
         let (planes, sole) = (&self.ledger.account(owner).planes, worker.groups.sole());
-        if sole.is_none() && !worker.groups.is_plausible() {
-            return None;
-        }
         let mut sight = Sight { trail, owner, worker, planes, sole, pools: SmallVec::new() };
-        let npu_end = sight.boundary(0, sight.extent(0, Tier::Npu), &[Tier::Npu]);
-        let on_device = scale.of(npu_end);
-        let matched_tokens = u64::from(on_device) * scale.worth;
-        let mut found =
-            Match { matched_tokens, npu_blocks: on_device, npu_end: on_device, ..Match::default() };
-        if self.has_lower_tier {
-            sight.pools.extend(worker.audiences().filter_map(|audience| trail.pools.get(&audience)));
-            if !sight.pools.is_empty()
-                || planes.iter().any(|plane| plane.shown.is_some_and(|tier| tier != Tier::Npu))
-            {
-                sight.add_lower_tiers(&mut found, npu_end, scale, self.config.count_segments);
+        let npu_end = match sole {
+            Some(_) => device_end,
+            None if worker.groups.is_plausible() => {
+                sight.boundary(0, sight.extent(0, Tier::Npu), &[Tier::Npu])
             }
-            if let Some(shared) = trail.pools.get(&Audience::Shared) {
-                sight.pools.push(shared);
-                let end = scale.of(sight.usable_end(npu_end));
-                found.shared_end = if u64::from(end) * scale.worth > found.matched_tokens { end } else { 0 };
-            }
+            None => return Match::default(),
+        };
+        let mut found = scale.on_device(npu_end);
+        sight.pools.extend(worker.audiences().filter_map(|audience| trail.pools.get(&audience)));
+        if !sight.pools.is_empty()
+            || planes.iter().any(|plane| plane.shown.is_some_and(|tier| tier != Tier::Npu))
+        {
+            sight.add_lower_tiers(&mut found, npu_end, scale, self.config.count_segments);
         }
-        (found.matched_tokens > 0 || found.shared_end > 0).then_some(found)
+        if let Some(shared) = trail.pools.get(&Audience::Shared) {
+            sight.pools.push(shared);
+            let end = scale.of(sight.usable_end(npu_end));
+            found.shared_end = if u64::from(end) * scale.worth > found.matched_tokens { end } else { 0 };
+        }
+        found
     }
 }
 

@@ -24,13 +24,16 @@ pub use self::status::{Holdings, IndexStatus};
 pub use self::upkeep::SLICE_BLOCKS;
 use self::upkeep::Upkeep;
 use crate::config::{Config, Time};
-use crate::event::{Batch, EngineEvent, FeedId, Skip, Tier};
+use crate::event::{Batch, EngineEvent, Event, FeedId, Medium, PoolEvent, Remove, Skip, Tier};
 use crate::hash::Shape;
 use crate::host::Host;
 use crate::ledger::{Ledger, Role};
 use crate::lower_tier::{Pending, Pools, Waiting};
 use crate::matches::Roster;
-use crate::tree::{Owner, Span};
+use crate::tree::{Owner, Span, Stage};
+
+/// More requests for memory than this are not in flight at once anyway.
+const WARMED_EVENTS: usize = 16;
 
 /// Whose cache an engine's CPU and disk stores are about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,9 +113,10 @@ impl Tally {
 /// What queries need to know of the workers; made again after they change.
 struct Seating {
     roster: Arc<Roster>,
-    /// By owner.
-    seats: Vec<u32>,
+    /// By seat: the worker, and which of the shapes it has.
+    seats: Vec<(Owner, u32)>,
     shapes: Vec<Shape>,
+    any_hybrid: bool,
 }
 
 #[derive(Default)]
@@ -178,15 +182,18 @@ impl Index {
         self.seating.get_or_init(|| {
             let mut in_order: Vec<_> = self.workers().collect();
             in_order.sort_unstable_by_key(|(_, worker)| (&worker.instance, worker.rank));
-            let (mut seats, mut shapes) = (vec![0; self.workers.len()], Vec::new());
-            for (seat, (owner, worker)) in in_order.iter().enumerate() {
-                seats[owner.index()] = seat as u32;
-                if !shapes.contains(&worker.groups.shape) {
-                    shapes.push(worker.groups.shape);
-                }
+            let (mut seats, mut shapes) = (Vec::new(), Vec::new());
+            for (owner, worker) in &in_order {
+                let shape =
+                    shapes.iter().position(|&shape| shape == worker.groups.shape).unwrap_or_else(|| {
+                        shapes.push(worker.groups.shape);
+                        shapes.len() - 1
+                    });
+                seats.push((*owner, shape as u32));
             }
+            let any_hybrid = in_order.iter().any(|(_, worker)| worker.groups.sole().is_none());
             let roster = Roster::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
-            Seating { roster: Arc::new(roster), seats, shapes }
+            Seating { roster: Arc::new(roster), seats, shapes, any_hybrid }
         })
     }
 
@@ -203,14 +210,39 @@ impl Index {
     /// places it. Returns whether blocks of another shape had to be dropped.
     pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
         let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
-        if !self.worker_mut(source.owner).groups.learn(on_device) {
+        let groups = &mut self.worker_mut(source.owner).groups;
+        let shape = groups.shape;
+        if !groups.learn(on_device) {
+            return false;
+        }
+        self.seating.take();
+        if self.shape(source.owner) == shape {
             return false;
         }
         let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
         self.ledger.recast(source.owner, |_| Role::Retired);
         self.worker_mut(source.owner).waiting = Waiting::default();
-        self.seating.take();
         had_blocks
+    }
+
+    /// Asks for memory that the first events of a batch will need.
+    pub fn warm(&self, batch: &Batch, stage: Stage) {
+        let tree = &self.ledger.tree;
+        for event in batch.events.iter().take(WARMED_EVENTS) {
+            match event {
+                Event::Engine(EngineEvent::Store(store)) => {
+                    store.parent.into_iter().for_each(|parent| tree.warm_block(parent, stage));
+                    if let Stage::Arrays = stage {
+                        tree.warm(&batch.names[store.names.clone()][..store.names.len().min(WARMED_EVENTS)]);
+                    }
+                }
+                Event::Engine(EngineEvent::Remove(Remove { names, .. }))
+                | Event::Pool(PoolEvent { names, .. }) => {
+                    batch.names[names.clone()].iter().take(1).for_each(|&name| tree.warm_block(name, stage));
+                }
+                Event::Engine(EngineEvent::Clear(_)) => {}
+            }
+        }
     }
 
     pub fn apply(
@@ -244,7 +276,7 @@ impl Index {
 }
 
 impl Source {
-    pub fn tier_of(&self, medium: Option<crate::event::Medium>) -> Tier {
+    pub fn tier_of(&self, medium: Option<Medium>) -> Tier {
         medium.map_or(self.tier, |medium| medium.tier)
     }
 }

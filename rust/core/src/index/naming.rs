@@ -93,18 +93,25 @@ impl Index {
         }
     }
 
-    /// Takes a name's place from a worker. If a lower tier had given that place, the block and its
-    /// descendants were only misplaced, and wait for the right one. Otherwise the name now means another block.
+    /// Takes a name's place from a worker. If the device held it there, the name now means another block.
+    /// If a lower tier did, the block and its descendants were only misplaced, and wait for the right place.
+    /// If it was merely remembered, either may be so, and the descendants are dropped.
     pub(super) fn displace(&mut self, owner: Owner, slot: Slot, now: Time) {
         let holds = self.ledger.owner_holds(owner, slot.span(), |_| true);
         let roles = || holds.iter().map(|hold| self.ledger.plane(hold.holder).role);
         let on_device = roles().any(|role| role.shelf().is_some_and(|shelf| shelf.tier == Tier::Npu));
         let below =
             roles().any(|role| role.shelf().is_some() || role == Role::Recalled(Recollection::Announced));
-        if on_device || !below {
+        if on_device {
             return self.ledger.remove_all(&holds);
         }
         let descendants = self.descendants(owner, slot);
+        if !below {
+            for slot in descendants.into_iter().map(|(slot, _)| slot).rev().chain([slot]) {
+                self.ledger.remove_all(&self.ledger.owner_holds(owner, slot.span(), |_| true));
+            }
+            return;
+        }
         self.unplace(owner, slot, None, now);
         for (slot, edge) in descendants {
             self.unplace(owner, slot, Some(edge), now);

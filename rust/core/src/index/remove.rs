@@ -5,7 +5,7 @@ use crate::bits;
 use crate::event::{Attention, FeedId, Remove, Skip, Tier};
 use crate::hash::EngineHash;
 use crate::ledger::{Known, Ledger, Role, Shelf};
-use crate::tree::Span;
+use crate::tree::{Span, Stage};
 
 /// How many of a worker's evictions stay known in a model that has shown no lower tier.
 const EVICTIONS_KEPT: usize = 4096;
@@ -20,7 +20,7 @@ pub(super) struct Names<'a> {
 
 impl<'a> Names<'a> {
     pub fn new(names: &'a [EngineHash]) -> Self {
-        Self { rest: names, warmed: 1 }
+        Self { rest: names, warmed: 2 }
     }
 
     /// The next stretch, or the next name if that is unknown.
@@ -34,9 +34,13 @@ impl<'a> Names<'a> {
         let count = span.map_or(1, |span| bits::count(span.mask));
         self.rest = &self.rest[count..];
         self.warmed = self.warmed.saturating_sub(count);
-        if count == 1 && self.warmed == 0 {
+        if count > 1 {
+            ledger.tree.warm(&self.rest[..self.rest.len().min(1)]);
+        } else if self.warmed == 0 {
             self.warmed = self.rest.len().min(LOOKAHEAD);
-            ledger.tree.warm(&self.rest[..self.warmed]);
+            for stage in Stage::PIPELINE.into_iter().rev() {
+                self.rest[..self.warmed].iter().for_each(|&name| ledger.tree.warm_block(name, stage));
+            }
         }
         Some(span.ok_or(name))
     }

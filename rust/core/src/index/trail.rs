@@ -9,7 +9,8 @@ use super::Index;
 use crate::bits;
 use crate::event::Tier;
 use crate::hash::ContentHash;
-use crate::lower_tier::Audience;
+use crate::ledger::Ledger;
+use crate::lower_tier::{Audience, Backend};
 use crate::tree::{Hold, Owner};
 
 /// The part of the path that lies in one run.
@@ -61,8 +62,7 @@ impl<'a> Trail<'a> {
             });
             for hold in holds.iter().rev().take_while(|hold| hold.holder.owner().is_pool()) {
                 if let Some(tier) = index.ledger.plane(hold.holder).shown
-                    && let Some(audience) =
-                        index.pools.get(hold.holder.owner()).and_then(|pool| pool.audience())
+                    && let Some(audience) = index.pools.get(hold.holder.owner()).and_then(Backend::audience)
                 {
                     let masks = trail.pools.entry(audience).or_default();
                     masks.resize(number + 1, [0; 2]);
@@ -76,6 +76,30 @@ impl<'a> Trail<'a> {
     /// In blocks.
     pub fn len(&self) -> usize {
         self.legs.last().map_or(0, |leg| leg.start + leg.len)
+    }
+
+    /// By owner, how far each worker's device holds the path, in whatever group. One pass over the holds
+    /// answers all workers, and stops with the last of them.
+    pub fn device_ends(&self, ledger: &Ledger, workers: usize) -> Vec<u32> {
+        let mut ends = vec![0; workers];
+        for leg in &self.legs {
+            let (mut goes_on, mut previous, mut mask) = (false, usize::MAX, 0);
+            for hold in leg.holds {
+                let owner = hold.holder.owner();
+                let Some(end) = ends.get_mut(owner.index()).filter(|_| !owner.is_pool()) else { break };
+                if *end as usize >= leg.start && ledger.plane(hold.holder).shown == Some(Tier::Npu) {
+                    mask = hold.mask | if previous == owner.index() { mask } else { 0 };
+                    previous = owner.index();
+                    let held = (mask.trailing_ones() as usize).min(leg.len);
+                    *end = (leg.start + held) as u32;
+                    goes_on |= held == leg.len;
+                }
+            }
+            if !goes_on {
+                break;
+            }
+        }
+        ends
     }
 
     fn leg_at(&self, position: usize) -> usize {

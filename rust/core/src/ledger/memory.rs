@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Account, Ledger, Role};
 use crate::bits;
 use crate::config::Time;
-use crate::tree::{LaneId, Owner, Span};
+use crate::tree::{LaneId, Owner, Span, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Recollection {
@@ -84,6 +84,9 @@ impl Ledger {
         memory.blocks -= note.blocks as usize;
         if memory.notes.len() < memory.notes.capacity() / 4 {
             memory.notes.shrink_to_fit();
+        }
+        for (next, stage) in self.account(owner).memory(kind).notes.iter().zip(Stage::PIPELINE) {
+            self.tree.warm_lane(next.lane, stage);
         }
         let lane = Span { lane: note.lane, mask: u64::MAX };
         for hold in self.owner_holds(owner, lane, |&role| role == Role::Recalled(kind)) {

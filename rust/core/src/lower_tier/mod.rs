@@ -5,5 +5,5 @@ mod pools;
 mod waiting;
 
 pub use self::pending::Pending;
-pub use self::pools::{Audience, Pools, Reach};
+pub use self::pools::{Audience, Backend, Pools, Reach};
 pub use self::waiting::{Claim, Edge, Orphan, Waiting};

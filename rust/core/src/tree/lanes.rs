@@ -25,7 +25,7 @@ impl Lane {
         &self.names[offset - usize::from(self.first)..]
     }
 
-    fn key(&self, offset: usize) -> u64 {
+    pub fn key(&self, offset: usize) -> u64 {
         spread(self.from(offset)[0].0, self.scope.0)
     }
 
@@ -41,11 +41,6 @@ impl Tree {
     pub fn find(&self, name: EngineHash, scope: Scope) -> Option<Slot> {
         let is_it = |slot| self.lanes[Slot(slot).lane()].scope == scope && self.name(Slot(slot)) == name;
         self.names.find(spread(name.0, scope.0), is_it).map(Slot)
-    }
-
-    /// Prepares for a `find` of each name.
-    pub fn warm(&self, names: &[EngineHash]) {
-        self.names.warm(names.iter().map(|name| spread(name.0, Scope::SHARED.0)));
     }
 
     pub fn is_contested(&self, name: EngineHash) -> bool {
@@ -127,6 +122,7 @@ impl Tree {
             let after = previous.map_or(Position::ROOT, |slot| self.position(slot));
             let Stretch { start, len } =
                 self.follow(after, contents).unwrap_or_else(|| self.grow(after, contents));
+
             let mut named = 0;
             while named < len {
                 let at = Position::new(start.run(), start.offset() + named);
@@ -199,7 +195,7 @@ impl Tree {
     pub(super) fn list(&mut self, span: Span) -> usize {
         let lanes = &self.lanes;
         let lane = &lanes[span.lane];
-        self.names.warm(bits::each(span.mask).map(|offset| lane.key(offset)));
+        self.warm_keys(span);
         let mut stopped_at = 64;
         for slot in span.slots() {
             let (name, key) = (lane.from(slot.offset())[0], lane.key(slot.offset()));
@@ -222,7 +218,7 @@ impl Tree {
 
     /// Takes out of the table those names of `span` that no hold covers.
     pub(super) fn unlist_unheld(&mut self, span: Span) {
-        let lane = &mut self.lanes[span.lane];
+        let lane = &self.lanes[span.lane];
         let mut unheld = span.mask & lane.listed;
         for hold in self.runs[lane.run].holds.iter().filter(|hold| hold.lane == span.lane) {
             unheld &= !hold.mask;
@@ -233,7 +229,8 @@ impl Tree {
         if unheld == 0 {
             return;
         }
-        self.names.warm(bits::each(unheld).map(|offset| lane.key(offset)));
+        self.warm_keys(span.within(unheld));
+        let lane = &mut self.lanes[span.lane];
         for slot in span.within(unheld).slots() {
             self.names.remove(lane.key(slot.offset()), slot.0);
             if lane.scope != Scope::SHARED {

@@ -15,11 +15,13 @@ mod image;
 mod lanes;
 mod runs;
 mod table;
+mod warming;
 
 use hashbrown::HashMap;
 
 pub use self::holds::{Hold, owned_by};
 pub use self::ids::{Holder, LaneId, Owner, Position, RunId, Scope, Slot, Span};
+pub use self::warming::Stage;
 use self::{arena::Arena, lanes::Lane, runs::Run, table::Table};
 use crate::hash::EngineHash;
 

@@ -7,6 +7,7 @@ use super::table::spread;
 use super::{Hold, Position, RunId, Tree, common_prefix, extend, truncate};
 use crate::bits;
 use crate::hash::ContentHash;
+use crate::prefetch::prefetch;
 
 const NO_RUN: RunId = RunId::MAX;
 /// How many siblings are read to learn whether a branch point is still one. Beyond that it stays marked.
@@ -120,6 +121,7 @@ impl Tree {
     /// As many of `contents` as follow `after` within one run, if any does.
     pub(super) fn follow(&self, after: Position, contents: &[ContentHash]) -> Option<Stretch> {
         let first = *contents.first()?;
+        let mut only_child = None;
         if after != Position::ROOT {
             let run = &self.runs[after.run()];
             let len = common_prefix(&run.contents[after.offset() + 1..], contents);
@@ -129,9 +131,20 @@ impl Tree {
             if !bits::has(run.forks, after.offset()) {
                 return None;
             }
+            // Most runs have one child, which spares the table.
+            only_child = Some(run.first_child).filter(|&child| self.runs[child].next_sibling == NO_RUN);
         }
         let is_it = |child| self.runs[child].parent == after && self.runs[child].contents[0] == first;
-        let child = self.branches.find(spread(first.0, after.0), is_it)?;
+        let child = match only_child {
+            Some(only) => Some(only).filter(|&only| is_it(only)),
+            None => self.branches.find(spread(first.0, after.0), is_it),
+        }?;
+        let run = &self.runs[child];
+        prefetch(&run.contents[..]);
+        prefetch(&run.holds[..run.holds.len().min(1)]);
+        if run.first_child != NO_RUN {
+            prefetch(&self.runs[run.first_child]);
+        }
         Some(Stretch {
             start: Position::new(child, 0),
             len: common_prefix(&self.runs[child].contents, contents),

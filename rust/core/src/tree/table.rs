@@ -5,6 +5,8 @@
 
 use wide::u32x8;
 
+use crate::prefetch::prefetch;
+
 const SHARDS: usize = 256;
 const ENTRIES: usize = 7;
 const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -19,18 +21,35 @@ pub fn spread(key: u64, context: u32) -> u64 {
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 struct Bucket {
-    /// Zero where free. The eighth only pads the vector.
-    tags: [u32; ENTRIES + 1],
+    /// Zero where free.
+    tags: [u32; ENTRIES],
     values: [u32; ENTRIES],
-    /// How many entries went on to later buckets because this one was full.
-    passed: u32,
+    /// How many entries went on to later buckets because this one was full, by some bits of their tags.
+    /// A count that reaches its maximum stays there.
+    passed: [u8; 8],
 }
 
 impl Bucket {
     fn tagged(&self, tag: u32) -> impl Iterator<Item = usize> + use<> {
-        let equal = u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask();
+        let words = std::array::from_fn(|at| self.tags.get(at).copied().unwrap_or(self.values[0]));
+        let equal = u32x8::from_array(words).simd_eq(u32x8::splat(tag)).to_bitmask();
         crate::bits::each(u64::from(equal) & crate::bits::below(ENTRIES))
     }
+
+    fn was_passed_by(&self, tag: u32) -> bool {
+        self.passed[class(tag)] != 0
+    }
+
+    fn count_passing(&mut self, tag: u32, change: i8) {
+        let passed = &mut self.passed[class(tag)];
+        if *passed != u8::MAX {
+            *passed = passed.wrapping_add_signed(change);
+        }
+    }
+}
+
+fn class(tag: u32) -> usize {
+    (tag >> 1) as usize % 8
 }
 
 #[derive(Default)]
@@ -56,7 +75,7 @@ impl Shard {
             if let Some(entry) = bucket.tagged(tag).find(|&entry| is_it(bucket.values[entry])) {
                 return Some((at, entry));
             }
-            if bucket.passed == 0 {
+            if !bucket.was_passed_by(tag) {
                 break;
             }
             at = self.next(at);
@@ -73,7 +92,7 @@ impl Shard {
                 (bucket.tags[entry], bucket.values[entry]) = (tag, value);
                 return;
             }
-            bucket.passed += 1;
+            bucket.count_passing(tag, 1);
             at = self.next(at);
         }
     }
@@ -111,15 +130,35 @@ impl Table {
         self.shards.iter().map(|shard| shard.len).sum()
     }
 
-    /// Loads the buckets of many hashes at once, so that their cache misses overlap.
+    /// Asks for the bucket in which a probe begins.
     #[inline]
-    pub fn warm(&self, hashes: impl Iterator<Item = u64>) {
-        let read = |hash| {
-            let (shard, tag) = split(hash);
-            let shard = &self.shards[shard];
-            shard.buckets.get(shard.home(tag)).map_or(0, |bucket| bucket.passed)
-        };
-        std::hint::black_box(hashes.fold(0, |sum, hash| sum ^ read(hash)));
+    pub fn warm(&self, hash: u64) {
+        let (shard, tag) = split(hash);
+        let shard = &self.shards[shard];
+        if let Some(bucket) = shard.buckets.get(shard.home(tag)) {
+            prefetch(bucket);
+        }
+    }
+
+    /// Reads that bucket, and asks for the next if the probe or an insertion will go on to it.
+    #[inline]
+    pub fn warm_overflow(&self, hash: u64) {
+        let (shard, tag) = split(hash);
+        let shard = &self.shards[shard];
+        let home = shard.home(tag);
+        if let Some(bucket) = shard.buckets.get(home) {
+            let goes_on = bucket.was_passed_by(tag) | bucket.tagged(0).next().is_none();
+            prefetch(&shard.buckets[std::hint::select_unpredictable(goes_on, shard.next(home), home)]);
+        }
+    }
+
+    /// What a hash probably stands for, judging by its first bucket alone.
+    #[inline]
+    pub fn guess(&self, hash: u64) -> Option<u32> {
+        let (shard, tag) = split(hash);
+        let shard = &self.shards[shard];
+        let bucket = shard.buckets.get(shard.home(tag))?;
+        bucket.tagged(tag).next().map(|entry| bucket.values[entry])
     }
 
     #[inline]
@@ -148,7 +187,7 @@ impl Table {
         shard.buckets[found].tags[entry] = 0;
         let mut at = shard.home(tag);
         while at != found {
-            shard.buckets[at].passed -= 1;
+            shard.buckets[at].count_passing(tag, -1);
             at = shard.next(at);
         }
         shard.len -= 1;

@@ -13,11 +13,3 @@ pub use self::posted::PostedBatch;
 pub use self::reply::{Format, decode_matches, encode_error, encode_matches};
 pub use self::request::{Request, RequestDecoder};
 pub use self::stream::BatchDecoder;
-
-/// A reused buffer keeps this many items between uses, so that one huge message leaves nothing behind.
-const KEPT_ITEMS: usize = 1 << 20;
-
-fn recycle<T>(buffer: &mut Vec<T>) {
-    buffer.clear();
-    buffer.shrink_to(KEPT_ITEMS);
-}

@@ -186,7 +186,7 @@ impl PostedEvent {
             "removed" => {
                 let mut names = self.names();
                 names.extend(blocks.iter().map(|block| EngineHash(block.block_hash.0)));
-                batch.push_remove(&names, Remove { names: 0..0, medium, group: self.group_idx });
+                batch.push_remove(&names, &Remove { names: 0..0, medium, group: self.group_idx });
             }
             _ => batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
@@ -218,7 +218,7 @@ impl PostedEvent {
                 [&self.lora_name, &self.cache_salt].map(|key| key.as_deref().unwrap_or_default().as_bytes());
             (*first, store.salted) = (first.rooted(name, salt), !salt.is_empty());
         }
-        batch.push_store(&names, &contents, store);
+        batch.push_store(&names, &contents, &store);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::msgpack::{Fault, Item, Reader};
-use super::{Format, json_ints, recycle};
+use super::{Format, json_ints};
 use crate::config::Config;
 use crate::error::Error;
 use crate::hash::ContentHash;
@@ -329,6 +329,12 @@ impl RequestDecoder {
             .try_for_each(|_| reader.bits().map(|bits| self.hashes.push(ContentHash(bits))))
             .map_err(wrong)
     }
+}
+
+/// Keeps the buffer, but not at the size of one huge request.
+fn recycle<T>(buffer: &mut Vec<T>) {
+    buffer.clear();
+    buffer.shrink_to(1 << 20);
 }
 
 fn not_an_integer(field: &str, index: usize) -> Error {

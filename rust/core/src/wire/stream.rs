@@ -2,7 +2,7 @@
 
 use super::fields::{Arrays, Fields};
 use super::msgpack::{Fault, Item, Reader};
-use super::{names, recycle};
+use super::names;
 use crate::config::Config;
 use crate::event::{
     Attention, Batch, EngineEvent, Event, Medium, PoolAction, PoolEvent, Remove, Skip, Store, Tier, append,
@@ -23,11 +23,10 @@ impl BatchDecoder {
         Self { config, batch: Batch::default(), arrays: Arrays::default(), block: Vec::new() }
     }
 
-    /// None if the payload is no batch of events.
-    pub fn decode(&mut self, payload: &[u8]) -> Option<&Batch> {
-        self.batch.clear();
-        recycle(&mut self.arrays.tokens);
-        self.read_batch(&mut Reader::new(payload)).ok().map(|()| &self.batch)
+    pub fn decode(&mut self, payload: &[u8]) -> Batch {
+        let read = self.read_batch(&mut Reader::new(payload));
+        let batch = std::mem::take(&mut self.batch);
+        if read.is_ok() { batch } else { Batch { skipped: vec![Skip::UndecodableBatch], ..Batch::default() } }
     }
 
     fn read_batch(&mut self, reader: &mut Reader) -> Result<(), Fault> {
@@ -110,13 +109,13 @@ impl BatchDecoder {
         let medium = medium_of(fields)?;
         match fields.kind_name {
             b"BlockStored" => return self.add_store(fields, medium),
-            b"BlockRemoved" => self.add_removal(Remove { names: 0..0, medium, group: fields.group }),
+            b"BlockRemoved" => self.add_removal(&Remove { names: 0..0, medium, group: fields.group }),
             _ => self.batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
         Ok(())
     }
 
-    fn add_removal(&mut self, remove: Remove) {
+    fn add_removal(&mut self, remove: &Remove) {
         for names in self.arrays.names.chunks(SLICE_BLOCKS) {
             match self.batch.events.last_mut() {
                 Some(Event::Engine(EngineEvent::Remove(last)))
@@ -125,7 +124,7 @@ impl BatchDecoder {
                 {
                     last.names.end = append(&mut self.batch.names, names).end;
                 }
-                _ => self.batch.push_remove(names, remove.clone()),
+                _ => self.batch.push_remove(names, remove),
             }
         }
     }
