@@ -43,7 +43,9 @@ class Server(Side):
         """Seconds until it is ready."""
         start = time.perf_counter()
         environment = {key: value for key, value in os.environ.items() if not key.startswith("KVCONDUCTOR_")}
-        self._child = self._stack.enter_context(subprocess.Popen(self._command, env=environment))
+        self._child = self._stack.enter_context(
+            subprocess.Popen(self._command, env=environment, stdout=subprocess.DEVNULL)
+        )
         self._stack.callback(self._child.kill)
         self.process = Process(self._child.pid)
         while self._child.poll() is None:

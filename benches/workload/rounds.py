@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .fleet import Answer, Fleet, Step, Store
+from .fleet import Answer, Clear, Fleet, Step, Store
 from .prompts import Prompt, marker_prompt
 from .wire import Message, Wire
 
@@ -50,6 +50,7 @@ class Rounds:
         marker = marker_prompt(self._count, fleet.block_size * (2 if fleet.offload else 1))
         hashes = marker.engine_hashes(fleet.block_size, marker.length)
         batches = [[step] for step in steps]
+        self._markers.update((batch[0].worker, []) for batch in batches if isinstance(batch[0], Clear))
         last_batches = {batch[0].worker: batch for batch in batches}
         for worker, batch in last_batches.items():
             batch.append(Store(worker, marker, hashes, 0, 1, self._markers.get(worker, ())))
