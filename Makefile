@@ -1,0 +1,61 @@
+# Every target sets up what it needs in .venv. Python 3.11 or later, Rust and a C compiler must be installed.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust/core/src rust/bindings/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
+CRATES := Cargo.toml rust/fuzz/Cargo.toml benches/core/Cargo.toml
+FUZZ_SECONDS ?= 300
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test lint wheel test-wheel bench fuzz
+
+demo: .venv/installed
+	$(BIN)/python -m kvconductor demo $(ARGS)
+
+test: lint test-wheel
+	cargo test --locked -p kvconductor-core
+	$(BIN)/pytest
+
+lint: .venv/tools
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest kvconductor._core --mypy-config-file pyproject.toml
+	for crate in $(CRATES); do \
+		cargo fmt --all --check --manifest-path $$crate && \
+		cargo clippy --locked --workspace --all-targets --manifest-path $$crate -- -D warnings || exit; \
+	done
+
+wheel: .venv/tools
+	rm -rf dist
+	$(BIN)/maturin build --release --locked --out dist
+
+# The wheel alone, in an empty environment outside the checkout.
+test-wheel: wheel
+	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && cd $$scratch && \
+		$(PYTHON) -m venv env && env/bin/pip install --quiet $(CURDIR)/dist/*.whl && \
+		env/bin/kvconductor demo --seconds 1
+
+# Dynamo's indexer needs none of its declared dependencies, which would pin ours.
+bench: .venv/tools
+	$(BIN)/pip install --quiet --no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1
+	cargo fetch --locked --manifest-path benches/core/Cargo.toml
+	$(BIN)/python -m benches $(ARGS)
+
+fuzz:
+	cargo fuzz --version || cargo install --locked cargo-fuzz
+	for target in $$(cargo fuzz list --fuzz-dir rust/fuzz); do \
+		cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(CORE_SOURCES) | $(BIN)/python
+	@echo "Building kvconductor; the first build takes a few minutes."
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/tools: .venv/installed
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --group dev
+	touch $@
