@@ -212,7 +212,7 @@ def test_a_removed_worker_is_not_chosen_for_what_it_was_sent(fleet):
     assert router.loads().keys() == {W2}
 
 
-def test_load_decides_while_the_conductor_is_away_or_knows_no_model(conductor):
+def test_load_decides_while_the_conductor_is_away_or_knows_no_model(conductor, caplog):
     with Client(f"http://127.0.0.1:{free_port()}") as nobody:
         for source in (nobody, conductor):
             router = Router(source, "m", WORKERS)
@@ -220,6 +220,7 @@ def test_load_decides_while_the_conductor_is_away_or_knows_no_model(conductor):
             assert Counter(lease.worker for lease in leases) == dict.fromkeys(WORKERS, 10)
             assert {lease.matches for lease in leases} == {None}
             assert router.stats().unanswered_requests == 40
+    assert caplog.text.count("routing by load alone") == 2
 
 
 def test_both_routers_work_over_http(publishers):

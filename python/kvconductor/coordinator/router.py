@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import math
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from kvconductor import offload
 from kvconductor._core import Matches, pack_tokens
 from kvconductor.coordinator import policies
 from kvconductor.coordinator.leases import Lease, Ledger
@@ -18,19 +19,22 @@ from kvconductor.coordinator.policies import Load, Policy, Score
 from kvconductor.coordinator.recent import RecentChoices
 from kvconductor.coordinator.stats import RouterStats
 from kvconductor.errors import InvalidInputError, UnavailableError, UnknownModelError
+from kvconductor.queries import Integers, Media, on_host
 from kvconductor.registration import WorkerKey
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
-    from typing_extensions import Buffer
 
     from kvconductor.client import AsyncClient, Client
     from kvconductor.conductor import Conductor
+
+_log = logging.getLogger(__name__)
 
 _Conductor = TypeVar("_Conductor", bound="Conductor | Client | AsyncClient")
 
 # A conductor that has just restarted knows no model until the fleet is registered again.
 _NO_ANSWER = (UnavailableError, UnknownModelError)
+_SECS_BETWEEN_WARNINGS = 60
 
 
 @dataclass(slots=True)
@@ -76,6 +80,7 @@ class _Router(Generic[_Conductor]):
         self._tenant_id = tenant_id
         self._ledger = Ledger(lease_secs, clock)
         self._recent = RecentChoices(memory_secs)
+        self._quiet_until = -math.inf
         self._turns = itertools.count()
         self._candidates: dict[WorkerKey, _Candidate] = {}
         # Two columns in the order of turns, so that the first of equal scores has waited longest.
@@ -123,6 +128,11 @@ class _Router(Generic[_Conductor]):
             tenant_id=self._tenant_id,
             **identity,
         )
+
+    def _warn(self, error: Exception) -> None:
+        if (now := self._ledger.clock()) >= self._quiet_until:
+            self._quiet_until = now + _SECS_BETWEEN_WARNINGS
+            _log.warning("routing by load alone: %s", error)
 
     def _book(
         self, prompt: bytes, identity: str, matches: Matches | None, exclude: Collection[WorkerKey]
@@ -181,20 +191,21 @@ class Router(_Router["Conductor | Client"]):
 
     def route(
         self,
-        token_ids: Sequence[int] | Buffer,
+        token_ids: Integers,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,
-        media: Sequence[Mapping[str, Any]] | None = None,
+        media: Media | None = None,
         exclude: Collection[WorkerKey] = (),
     ) -> Lease:
         """Takes the whole prompt. `exclude` names workers that a retry should avoid."""
-        prompt = _packed(token_ids)
+        prompt = pack_tokens(on_host(token_ids))
         identity = {"lora_name": lora_name, "cache_salt": cache_salt, "media": media}
         try:
             matches = self._query(prompt, identity)
-        except _NO_ANSWER:
+        except _NO_ANSWER as error:
             matches = None
+            self._warn(error)
         return self._book(prompt, repr(identity), matches, exclude)
 
 
@@ -203,25 +214,22 @@ class AsyncRouter(_Router["AsyncClient"]):
 
     async def route(
         self,
-        token_ids: Sequence[int] | Buffer,
+        token_ids: Integers,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,
-        media: Sequence[Mapping[str, Any]] | None = None,
+        media: Media | None = None,
         exclude: Collection[WorkerKey] = (),
     ) -> Lease:
         """As `Router.route`. Nothing is booked if it is cancelled."""
-        prompt = _packed(token_ids)
+        prompt = pack_tokens(on_host(token_ids))
         identity = {"lora_name": lora_name, "cache_salt": cache_salt, "media": media}
         try:
             matches = await self._query(prompt, identity)
-        except _NO_ANSWER:
+        except _NO_ANSWER as error:
             matches = None
+            self._warn(error)
         return self._book(prompt, repr(identity), matches, exclude)
-
-
-def _packed(token_ids: Sequence[int] | Buffer) -> bytes:
-    return pack_tokens(offload.to_host(token_ids) if offload.is_tensor(token_ids) else token_ids)
 
 
 def _worker_key(worker: object) -> WorkerKey:

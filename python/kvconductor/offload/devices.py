@@ -64,7 +64,7 @@ def block_hashes(
         raise InvalidInputError(f"block_size: expected a positive integer, got {block_size!r}")
     if padding_side not in ("right", "left"):
         raise InvalidInputError(f"padding_side: expected 'right' or 'left', got {padding_side!r}")
-    rows = torch.atleast_2d(tensor)
+    rows = tensor if tensor.dim() == 2 else tensor[None]
     width = rows.shape[1]
     blocks = width // block_size
     real = None if lengths is None else _lengths(lengths, rows)

@@ -105,7 +105,7 @@ def _long(words: Tensor) -> Tensor:
     # The last stripe is always read from the end, under a key of its own.
     count = (width - 1) // _STRIPE_WORDS
     stripes = words[:, : count * _STRIPE_WORDS].reshape(rows, count, _STRIPE_WORDS)
-    for group in stripes.split(_STRIPES_PER_ROUND, 1):
+    for group in torch.split(stripes, _STRIPES_PER_ROUND, 1):
         state = state + _accumulate(group, stripe_keys[: group.shape[1]])
         if group.shape[1] == _STRIPES_PER_ROUND:
             state = (state ^ _shift(state, 47) ^ scramble_key) * _PRIME32_1
