@@ -84,7 +84,11 @@ class Arena(Generic[_S]):
 
     def latency(self, prompts: Sequence[Prompt], how: Asking | None = None, passes: int = 3) -> Readings:
         """Microseconds: the mean over the prompts of each one's median."""
-        how = how or Asking()
+        return self.latencies([prompts], how or Asking(), passes)[0]
+
+    def latencies(self, groups: Sequence[Sequence[Prompt]], how: Asking, passes: int) -> list[Readings]:
+        """The latency of each group, with the groups' queries mixed so that they can be compared."""
+        prompts = [prompt for group in groups for prompt in group]
         tokens = {prompt: prompt.tokens for prompt in prompts}
         truths = {prompt: self.fleet.truth(prompt) for prompt in prompts}
         samples: dict[str, dict[Prompt, list[int]]] = {s.name: {p: [] for p in prompts} for s in self.sides}
@@ -99,7 +103,10 @@ class Arena(Generic[_S]):
                     samples[side.name][prompt].append(nanoseconds)
                     truth = truths[prompt]
                     self.check(side, answer, {w: truth.get(w, 0) for w in answer} if how.choose else truth)
-        return {name: fmean(map(median, by_prompt.values())) / 1000 for name, by_prompt in samples.items()}
+        return [
+            {name: fmean(median(taken[prompt]) for prompt in group) / 1000 for name, taken in samples.items()}
+            for group in groups
+        ]
 
     def check(self, side: Side, answer: Answer, truth: Answer) -> None:
         """A wrong answer of ours ends the case. A peer's is noted beside the next figure."""

@@ -36,9 +36,8 @@ def pool(options: Options) -> Iterator[Figure]:
             arena.feed(fleet.pin(on_cpu, holders, "cpu"))
             for route, how in (("JSON query", Asking()), ("JSON query by hash", Asking(by_hash=True))):
                 name = f"{route}, 32,768 tokens, {holders} workers"
-                device = arena.latency(on_device, how, passes=30)
+                device, cpu = arena.latencies([on_device, on_cpu], how, passes=30)
                 yield arena.figure(f"{name}, on the device", "µs", device)
-                cpu = arena.latency(on_cpu, how, passes=30)
                 yield arena.figure(f"{name}, on CPU", "µs", cpu, 3)
                 yield Figure(f"{name}, CPU over device", "x", cpu[OURS] / device[OURS], at_most=1.5)
 
