@@ -23,7 +23,7 @@ _WILDCARD_HOSTS = ("0.0.0.0", "::")
 
 
 class Group:
-    """It tries to join before it returns, so that a server opens its port with its state in place."""
+    """It tries to join before it returns, so that no query is answered from an empty index."""
 
     def __init__(self, settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> None:
         self._settings = settings

@@ -23,11 +23,11 @@ class Heartbeats:
         monitor.start(self._socket, zmq.EVENT_DISCONNECTED, self._hear)
         loop.add_reader(self._socket.fileno(), self._let_libzmq_work)
 
-    def watch(self, url: str, interval_ms: int, on_silence: Callable[[], None]) -> None:
+    def watch(self, url: str, on_silence: Callable[[], None]) -> None:
         """`url` is spelt as libzmq spells it: with the address in its shortest form."""
         if url not in self._listeners:
             self._socket.ipv6 = "[" in url
-            self._socket.heartbeat_ivl = self._socket.reconnect_ivl = interval_ms
+            self._socket.heartbeat_ivl = self._socket.reconnect_ivl = self._interval_ms()
             self._socket.connect(url)
             self._let_libzmq_work()
         self._listeners.setdefault(url, []).append(on_silence)
@@ -38,6 +38,10 @@ class Heartbeats:
             del self._listeners[url]
             self._socket.disconnect(url)
             self._let_libzmq_work()
+
+    def _interval_ms(self) -> int:
+        """Grows with the fleet, which so gets about a hundred pings a second: libzmq's timers are costly."""
+        return min(1000 + 50 * len(self._listeners), 60_000)
 
     def _let_libzmq_work(self) -> bool:
         """A socket frees its closed connections only during a call."""

@@ -18,9 +18,19 @@ _QUEUE_LENGTH = 256
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 _EVENTS = _OPENED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _FIRST_PAUSE_MS = 50
-_NEXT_ADDRESS_MS = 1000
 # A publisher that closes ends both of its connections, and this one may have batches left to deliver.
 _SILENCE_GRACE_SECS = 0.5
+_OPTIONS: dict[int, int | bytes] = {
+    # The kernel finds a dead node in 3 + 3 x 1 seconds, at no cost to this process.
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 3,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+    zmq.TCP_KEEPALIVE_INTVL: 1,
+    zmq.CONNECT_TIMEOUT: 3000,
+    zmq.HANDSHAKE_IVL: 5000,
+    zmq.RECONNECT_IVL: _FIRST_PAUSE_MS,
+    zmq.SUBSCRIBE: b"",
+}
 
 
 class Listener(Protocol):
@@ -96,14 +106,9 @@ class Link:
         except zmq.ZMQError:
             socket.close()
             raise
-        # The kernel finds a dead node in 3 + 3 x 1 seconds, at no cost to this process.
-        socket.tcp_keepalive = socket.tcp_keepalive_intvl = 1
-        socket.tcp_keepalive_idle = socket.tcp_keepalive_cnt = 3
-        socket.connect_timeout = 3000
-        socket.handshake_ivl = 5000
-        socket.reconnect_ivl = _FIRST_PAUSE_MS
-        socket.reconnect_ivl_max = self._longest_pause_ms()
-        socket.subscribe(b"")
+        for option, value in _OPTIONS.items():
+            socket.set(option, value)
+        socket.set(zmq.RECONNECT_IVL_MAX, self._sockets.longest_pause_ms())
         self._socket, self._address = socket, address
         self._handle, self._descriptor = handle_of(socket), socket.fileno()
         self._sockets.loop.add_reader(self._descriptor, self._read)
@@ -144,7 +149,7 @@ class Link:
             self._redial()
             return
         if addresses.numeric(self.url) is None:
-            self._later(self._sockets.pace_ms(_NEXT_ADDRESS_MS) / 1000, self._try_next_address)
+            self._later(2 * self._sockets.longest_pause_ms() / 1000, self._try_next_address)
 
     def _try_next_address(self) -> None:
         if not self._open_descriptors:
@@ -155,10 +160,7 @@ class Link:
         """A new socket, since libzmq does not reconnect after a protocol error or an oversized message."""
         self._close_socket()
         self._later(self._pause_ms / 1000, self._dial)
-        self._pause_ms = min(2 * self._pause_ms, self._longest_pause_ms())
-
-    def _longest_pause_ms(self) -> int:
-        return self._sockets.pace_ms(500)
+        self._pause_ms = min(2 * self._pause_ms, self._sockets.longest_pause_ms())
 
     def _later(self, seconds: float, action: Callable[[], None]) -> None:
         epoch = self._epoch
@@ -183,7 +185,7 @@ class Link:
         self._sockets.connected_links += 1
         self._pause_ms = _FIRST_PAUSE_MS
         if not self.bind:
-            self._sockets.heartbeats.watch(self._address, self._sockets.pace_ms(1000), self._suspect)
+            self._sockets.heartbeats.watch(self._address, self._suspect)
         if self._listener is not None:
             self._listener.on_connected()
 
@@ -207,6 +209,7 @@ class Link:
         if self.connected_at is None:
             return
         self.connected_at = None
+        self._epoch += 1
         self._peer_descriptors.clear()
         self._sockets.connected_links -= 1
         if not self.bind:

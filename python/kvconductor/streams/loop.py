@@ -7,6 +7,7 @@ import logging
 import os
 import select
 import signal
+import sys
 import threading
 import time
 from collections import OrderedDict, deque
@@ -24,7 +25,6 @@ Reader: TypeAlias = Callable[[], bool]
 
 # A round holds the GIL, and a query may be waiting for it.
 _SHORTEST_ROUND_SECS = 0.0002
-_LONGEST_ROUND_SECS = 0.005
 
 
 class Loop:
@@ -45,6 +45,7 @@ class Loop:
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._jobs_lock = threading.Lock()
         self._stopping = False
+        self._waited_secs: float | None = None
         self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.add_reader(self.doorbell, self._answer_doorbell)
         self._thread = threading.Thread(target=self._run, name="kvconductor-streams", daemon=True)
@@ -109,16 +110,8 @@ class Loop:
                 _log.exception("the receiving thread met an unexpected fault, and goes on")
 
     def _round(self) -> None:
-        seconds = _SHORTEST_ROUND_SECS
-        if self._queue:
-            # Beside a busy thread, every release of the GIL costs a switch interval. Then keep it for as
-            # long as it took to get, or short rounds would starve the streams.
-            started = time.monotonic()
-            signalled = self._epoll.poll(0)
-            seconds = min(max(time.monotonic() - started, seconds), _LONGEST_ROUND_SECS)
-        else:
-            signalled = self._epoll.poll(self._time_to_sleep())
-        for descriptor, _ in signalled:
+        seconds = self._round_length()
+        for descriptor, _ in self._epoll.poll(self._time_to_sleep()):
             self.wake(descriptor)
         self._give_turns(time.monotonic() + seconds)
         while self._timers and self._timers[0][0] <= time.monotonic():
@@ -127,8 +120,18 @@ class Loop:
         for _ in range(len(self._jobs)):
             self._run_job(*self._jobs.popleft())
 
+    def _round_length(self) -> float:
+        """Beside a busy thread each round waits a switch interval for the GIL, and short ones would starve
+        the streams. So under a backlog a round lasts as long as the one before had to wait."""
+        if not self._queue:
+            self._waited_secs = None
+            return _SHORTEST_ROUND_SECS
+        before, self._waited_secs = self._waited_secs, time.monotonic() - time.thread_time()
+        waited = 0 if before is None else self._waited_secs - before
+        return max(min(waited, sys.getswitchinterval()), _SHORTEST_ROUND_SECS)
+
     def _time_to_sleep(self) -> float | None:
-        if self._jobs:
+        if self._queue or self._jobs:
             return 0
         return max(self._timers[0][0] - time.monotonic(), 0) if self._timers else None
 

@@ -36,9 +36,9 @@ class Sockets:
 
     def open(self, kind: int, url: str, queue_length: int) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
-        socket.ipv6 = "[" in url
-        socket.rcvhwm = queue_length
-        socket.maxmsgsize = self._max_message_bytes
+        socket.set(zmq.IPV6, "[" in url)
+        socket.set(zmq.RCVHWM, queue_length)
+        socket.set(zmq.MAXMSGSIZE, self._max_message_bytes)
         return socket
 
     def make_room(self, new_links: int) -> None:
@@ -51,9 +51,9 @@ class Sockets:
             open_descriptor=self.loop.doorbell,
         )
 
-    def pace_ms(self, base_ms: int) -> int:
-        """An interval that grows with the fleet, so that idle streams together cost next to no CPU."""
-        return base_ms + 5 * self.links
+    def longest_pause_ms(self) -> int:
+        """Between two attempts to connect. It grows with the absent, so that dialling them costs little."""
+        return min(500 + 25 * (self.links - self.connected_links), 15_000)
 
     def resolve(self, url: str, attempt: int, then: Callable[[str | None], None]) -> None:
         """Calls `then` on the loop with a numeric URL, or None."""
