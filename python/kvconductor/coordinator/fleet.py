@@ -9,12 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from kvconductor.config.models import ConductorConfig, is_pattern, url_host
 from kvconductor.errors import InvalidInputError, describe_faults
-from kvconductor.registration import Name, Rank, Registration, WorkerKey
+from kvconductor.registration import CENTRAL_BACKENDS, Name, Rank, Registration, WorkerKey
 
 _log = logging.getLogger(__name__)
 
 _BACKENDS = {"": "Mooncake", "mooncake": "Mooncake", "memcache": "Memcache", "yuanrong": "YuanRong"}
-_CENTRAL_BACKENDS = ("Mooncake", "Memcache")
 
 
 class _Description(BaseModel):
@@ -79,7 +78,7 @@ def registrations_for(
     serving = [instance for instance in instances if instance.workers]
     backend = _BACKENDS.get(config.store_backend.lower(), config.store_backend)
     workers = [fields for instance in serving for fields in _workers(config, instance)]
-    if backend in _CENTRAL_BACKENDS:
+    if backend.lower() in CENTRAL_BACKENDS:
         pools = list(_central_pool(config, backend, {instance.model for instance in serving}))
     else:
         engine_urls = {url for fields in workers for url in fields["endpoints"].values()}

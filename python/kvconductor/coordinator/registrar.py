@@ -151,12 +151,11 @@ def _listed(body: Mapping[str, Any]) -> dict[WorkerKey, tuple[object, ...]]:
 
 
 def _as_listed(registration: Registration) -> tuple[object, ...]:
-    bare = dict.fromkeys(("npu", "cpu", "disk"), registration.endpoint) if registration.endpoint else {}
     return (
         registration.model,
         registration.tenant_id,
         registration.block_size,
         registration.engine_type,
-        registration.endpoints or bare,
+        registration.urls_by_tier,
         registration.replay_endpoint,
     )
