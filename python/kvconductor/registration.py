@@ -28,7 +28,7 @@ _TIER_NAMES = {
     **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd"), "disk"),
 }
 _FEED_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
-_CENTRAL_BACKENDS = ("mooncake", "memcache")
+CENTRAL_BACKENDS = ("mooncake", "memcache")
 _TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
 _MAX_IPC_PATH_BYTES = 107  # sockaddr_un
 _MAX_U32 = 2**32 - 1
@@ -143,21 +143,27 @@ class Registration(WorkerName):
         return self.store_backend.lower() or "mooncake"
 
     @property
+    def urls_by_tier(self) -> dict[str, str]:
+        """As `/workers` lists them: a lone `endpoint` stands for all three tiers."""
+        if self.endpoint and not self.endpoints:
+            return dict.fromkeys(("npu", "cpu", "disk"), self.endpoint)
+        return dict(self.endpoints)
+
+    @property
     def feeds(self) -> dict[str, Tier]:
         """Each distinct URL with the highest tier that names it, highest first."""
-        if not self.endpoints:
-            return {self.endpoint: "npu"} if self.endpoint else {}
+        urls = self.urls_by_tier
         feeds: dict[str, Tier] = {}
         for name, tier in _FEED_TIERS.items():
-            if name in self.endpoints:
-                feeds.setdefault(self.endpoints[name], tier)
+            if name in urls:
+                feeds.setdefault(urls[name], tier)
         return feeds
 
     @property
     def role(self) -> Role:
         if self.endpoints:
             return "worker" if "npu" in self.feeds.values() else "node_pool"
-        return "central_pool" if self.endpoint and self.backend in _CENTRAL_BACKENDS else "worker"
+        return "central_pool" if self.endpoint and self.backend in CENTRAL_BACKENDS else "worker"
 
     def check_lengths(self, max_name_bytes: int) -> None:
         texts = [(field, value) for field, value in self.body().items() if isinstance(value, str)]

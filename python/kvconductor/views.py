@@ -15,9 +15,8 @@ def workers(index: Index, members: list[Member]) -> dict[str, Any]:
             (own.instance_id, own.model, own.tenant_id, own.block_size),
             {**_names(own), "block_size": own.block_size, "endpoints": {}},
         )
-        legacy = dict.fromkeys(("npu", "cpu", "disk"), own.endpoint) if own.endpoint else {}
         instance["endpoints"][str(own.dp_rank)] = {
-            "medium_endpoints": dict(own.endpoints) or legacy,
+            "medium_endpoints": own.urls_by_tier,
             "engine_type": own.engine_type,
             "dp_rank": own.dp_rank,
             "replay_endpoint": own.replay_endpoint,

@@ -111,11 +111,16 @@ def test_no_batch_is_half_counted_in_a_snapshot_taken_under_load(conductor, publ
 
 
 @pytest.mark.parametrize(
-    "spoil",
-    [lambda data: data[:-1], lambda data: b"", lambda data: data[:40] + bytes([data[40] ^ 1]) + data[41:]],
-    ids=["cut", "empty", "flipped"],
+    ("spoil", "cause"),
+    [
+        (lambda data: data[:-1], "damaged"),
+        (lambda data: b"", "damaged"),
+        (lambda data: data[:40] + bytes([data[40] ^ 1]) + data[41:], "checksum"),
+        (lambda data: data[:8] + (99).to_bytes(4, "little") + data[12:], "newer format 99"),
+    ],
+    ids=["cut", "empty", "flipped", "newer"],
 )
-def test_a_damaged_snapshot_is_set_aside(engine, tmp_path, caplog, spoil):
+def test_an_unusable_snapshot_is_set_aside(engine, tmp_path, caplog, spoil, cause):
     damaged = spoil((tmp_path / "snapshot.kvc").read_bytes())
     (tmp_path / "snapshot.kvc").write_bytes(damaged)
     with Conductor(state_dir=tmp_path) as conductor:
@@ -123,6 +128,7 @@ def test_a_damaged_snapshot_is_set_aside(engine, tmp_path, caplog, spoil):
     (aside,) = tmp_path.glob("*.set-aside-*")
     assert aside.read_bytes() == damaged
     assert str(aside) in caplog.text
+    assert cause in caplog.text
 
 
 def test_a_snapshot_with_unreadable_registrations_is_not_half_loaded(conductor, tmp_path):

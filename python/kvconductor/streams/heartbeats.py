@@ -40,8 +40,8 @@ class Heartbeats:
             self._let_libzmq_work()
 
     def _interval_ms(self) -> int:
-        """Grows with the fleet, which so gets about a hundred pings a second: libzmq's timers are costly."""
-        return min(1000 + 50 * len(self._listeners), 60_000)
+        """Grows with the fleet, which so gets under a hundred pings a second: libzmq's timers are costly."""
+        return min(1000 + 100 * len(self._listeners), 60_000)
 
     def _let_libzmq_work(self) -> bool:
         """A socket frees its closed connections only during a call."""

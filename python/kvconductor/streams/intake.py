@@ -23,10 +23,13 @@ class Intake:
         self.changed: dict[int, Source] = {}  # by feed
 
     def end_round(self) -> None:
-        if self.changed:
+        if not self.changed:
+            return
+        try:
             self.ingest()
             for source in self.changed.values():
                 source.on_applied()
+        finally:
             self.changed.clear()
 
     def ingest(self) -> None:

@@ -25,6 +25,8 @@ Reader: TypeAlias = Callable[[], bool]
 
 # A round holds the GIL, and a query may be waiting for it.
 _SHORTEST_ROUND_SECS = 0.0002
+# Waking up costs more than a small batch does, so batches that come closer together share a round.
+_GATHER_MS = 2
 
 
 class Loop:
@@ -48,6 +50,8 @@ class Loop:
         self._waited_secs: float | None = None
         self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.add_reader(self.doorbell, self._answer_doorbell)
+        self._doorbell_alone = select.poll()
+        self._doorbell_alone.register(self.doorbell, select.POLLIN)
         self._thread = threading.Thread(target=self._run, name="kvconductor-streams", daemon=True)
 
     def start(self) -> None:
@@ -111,12 +115,16 @@ class Loop:
 
     def _round(self) -> None:
         seconds = self._round_length()
+        began, idle = time.monotonic(), not self._queue
         for descriptor, _ in self._epoll.poll(self._time_to_sleep()):
             self.wake(descriptor)
-        self._give_turns(time.monotonic() + seconds)
+        woken = time.monotonic()
+        backlog = self._give_turns(woken + seconds)
         while self._timers and self._timers[0][0] <= time.monotonic():
             heapq.heappop(self._timers)[2]()
         self._end_round()
+        if idle and woken - began < _GATHER_MS / 1000 and not (backlog or self._queue or self._jobs):
+            self._doorbell_alone.poll(_GATHER_MS)
         for _ in range(len(self._jobs)):
             self._run_job(*self._jobs.popleft())
 
@@ -135,14 +143,18 @@ class Loop:
             return 0
         return max(self._timers[0][0] - time.monotonic(), 0) if self._timers else None
 
-    def _give_turns(self, deadline: float) -> None:
+    def _give_turns(self, deadline: float) -> bool:
+        """Says whether any reader had more than a turn's worth."""
         queue, readers, now = self._queue, self._readers, time.monotonic
+        backlog = False
         while queue:
             descriptor, _ = queue.popitem(last=False)
             if readers[descriptor]() and descriptor in readers:
                 queue[descriptor] = None
+                backlog = True
             if now() > deadline:
                 break
+        return backlog
 
     def _run_job(self, job: Callable[[], _T], future: Future[_T]) -> None:
         try:
