@@ -107,7 +107,7 @@ class Chaos:
 
     def _start(self, port):
         flags = ("--state-dir", self._directory, "--snapshot-interval-secs", 0.1)
-        self._server = self._stack.enter_context(serve(*flags, port=port, wait_for="/health"))
+        self._server = self._stack.enter_context(serve(*flags, port=port, wait_for="/streams"))
 
     def _wait_for_a_snapshot(self):
         """One that began after this call."""
