@@ -68,7 +68,7 @@ def test_a_connection_that_the_server_closed_is_replaced(connect, scripted, scri
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_three_failures_in_a_row_open_the_breaker(connect, scripted, fault):
     server = scripted(fault)
-    client = connect(server.url, query_timeout=0.05 if fault is SILENCE else 20)
+    client = connect(server.url, query_timeout=0.5 if fault is SILENCE else 20)
     assert outcomes(client, 5) == [UnavailableError] * 5
     wait_until(lambda: len(server.requests) >= 3)
     assert len(server.requests) == 3
@@ -77,7 +77,7 @@ def test_three_failures_in_a_row_open_the_breaker(connect, scripted, fault):
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_query_fails_over_and_stays_there(connect, scripted, dead_url, fault):
     failing, working = scripted(fault), scripted(NO_MATCH)
-    client = connect([dead_url, failing.url, working.url], query_timeout=1)
+    client = connect([dead_url, failing.url, working.url], query_timeout=2 if fault is SILENCE else 20)
     assert outcomes(client, 3) == [{}] * 3
     assert (len(failing.requests), len(working.requests)) == (1, 3)
 

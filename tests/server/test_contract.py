@@ -20,6 +20,14 @@ def test_health_and_ready(http):
     for route in ("/health", "/ready"):
         reply = http.get(route)
         assert (reply.status_code, reply.text) == (200, "OK")
+        assert http.head(route).status_code == 200
+
+
+def test_a_registration_from_a_file_with_a_byte_order_mark(http):
+    saved = json.dumps(registration("w2"), indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    assert (
+        http.post("/register", content=saved, headers={"content-type": "application/json"}).status_code == 201
+    )
 
 
 def test_registering_twice_changes_nothing(http):

@@ -1,12 +1,13 @@
 """Starting, listening and stopping."""
 
+import os
 import signal
 import socket
 
 import httpx
 import pytest
 
-from kvconductor import Client
+from kvconductor import Client, UnavailableError
 from tests.server.wire import RawConnection, longest, query, request, store
 from tests.support import A, B, X, matched, serve, wait_until
 
@@ -67,6 +68,20 @@ def test_legacy_mode_does_not_claim_to_honour_identities():
     with serve("--identity-mode", "legacy") as server:
         reply = httpx.post(f"{server.url}/query", json=query(A), trust_env=False)
     assert "x-kv-identity-protocol" not in reply.headers
+
+
+def test_alive_but_not_ready_while_restoring(tmp_path, conductor):
+    conductor.register("w1", model="m", block_size=4)
+    conductor.apply_events("w1", store("w1", A + B)["events"])
+    slow_disk = tmp_path / "snapshot.kvc"
+    os.mkfifo(slow_disk)
+    with serve("--state-dir", tmp_path, wait_for="/health") as server, Client(server.url) as client:
+        assert httpx.get(f"{server.url}/ready", trust_env=False).status_code == 503
+        with pytest.raises(UnavailableError, match="still restoring"):
+            client.query("m", A + B)
+        slow_disk.write_bytes(conductor.snapshot())
+        server.wait_for("/ready")
+        assert matched(client, A + B) == 8
 
 
 def test_not_ready_while_the_first_replay_lasts(tmp_path, publishers):

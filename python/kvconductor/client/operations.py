@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import operator
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -17,10 +18,13 @@ from kvconductor.registration import Offload, Registration, WorkerName
 
 _JSON = b"content-type: application/json\r\n"
 _PACKED = b"content-type: application/octet-stream\r\naccept: application/msgpack\r\n"
+_BLOCK_SIZES_SECS = 60
 _QUERY_FIELDS = ("model", "tenant_id", "block_size", "lora_name", "cache_salt")
 
 
 class Operations(Failover):
+    _block_sizes_until = 0.0
+
     def _register(
         self,
         instance_id: str,
@@ -68,7 +72,7 @@ class Operations(Failover):
                             b"/query_by_hash?in_tokens=true&" + fields, pack_hashes(hashes)
                         )
                     )
-                self._block_sizes.pop((model, tenant_id), None)
+                self._block_sizes[model, tenant_id] = None
             token_ids = on_host(token_ids)
         fields = _fields(model, tenant_id, block_size, lora_name, cache_salt) + _media(media)
         return (yield from self._match(b"/query?" + fields, pack_tokens(token_ids)))
@@ -131,11 +135,14 @@ class Operations(Failover):
 
     def _registered_block_size(self, model: str, tenant_id: str) -> Steps[int | None]:
         """A guess is safe: the server refuses hashes that would not give the tokens' answer."""
-        if (model, tenant_id) not in self._block_sizes:
+        if time.monotonic() > self._block_sizes_until:
             listing = yield from self._ask(Request(b"GET", b"/workers"), json.loads, is_query=True)
-            for worker in listing["workers"]:
-                self._block_sizes[worker["model_name"], worker["tenant_id"]] = worker["block_size"]
-        return self._block_sizes.setdefault((model, tenant_id), None)
+            self._block_sizes = {
+                (worker["model_name"], worker["tenant_id"]): worker["block_size"]
+                for worker in listing["workers"]
+            }
+            self._block_sizes_until = time.monotonic() + _BLOCK_SIZES_SECS
+        return self._block_sizes.get((model, tenant_id))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -1,6 +1,7 @@
 """The routes. A plain `def` runs in a thread, which keeps whatever may block off the event loop."""
 
 import asyncio
+import codecs
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -98,13 +99,15 @@ def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> N
 
 
 def _add_views(routes: APIRouter, conductor: Conductor, history: History, metrics: Metrics) -> None:
+    @routes.head("/health", include_in_schema=False)
     @routes.get("/health")
     async def health() -> Response:
         """Whether the process answers."""
         return PlainTextResponse("OK")
 
+    @routes.head("/ready", include_in_schema=False)
     @routes.get("/ready")
-    def ready() -> Response:
+    async def ready() -> Response:
         """Whether restoring is over and the first replays have ended."""
         if not conductor.ready():
             raise UnavailableError("not ready: still restoring or replaying")
@@ -151,4 +154,4 @@ async def _json_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and not media_type.endswith("+json"):
         raise HTTPException(415, "Content-Type: must be application/json")
-    return await request.body()
+    return (await request.body()).removeprefix(codecs.BOM_UTF8)

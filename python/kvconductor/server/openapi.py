@@ -22,16 +22,16 @@ _Answer = dict[str, dict[str, schemas.InstanceMatch]]
 _ROUTES: dict[str, tuple[Any, Any, tuple[int, ...]]] = {
     "/query": (schemas.Query, _Answer, (400, 404, 413)),
     "/query_by_hash": (schemas.HashQuery, _Answer, (400, 404, 413)),
-    "/register": (Registration, schemas.Done, (400, 413, 415, 422, 503)),
-    "/unregister": (WorkerName, schemas.Done, (400, 404, 413, 415, 422, 503)),
-    "/events": (schemas.EventBatch, schemas.Applied, (400, 404, 413, 415, 503)),
+    "/register": (Registration, schemas.Done, (400, 413, 415, 422)),
+    "/unregister": (WorkerName, schemas.Done, (400, 404, 413, 415, 422)),
+    "/events": (schemas.EventBatch, schemas.Applied, (400, 404, 413, 415)),
     "/health": (None, str, ()),
     "/ready": (None, str, (503,)),
     "/workers": (None, schemas.Workers, ()),
     "/streams": (None, schemas.Streams, ()),
     "/status": (None, schemas.Status, ()),
     "/metrics": (None, str, ()),
-    "/snapshot": (None, bytes, (503,)),
+    "/snapshot": (None, bytes, ()),
 }
 _PACKED_WORDS = {"/query": 32, "/query_by_hash": 64}
 _REFUSALS = {
@@ -75,8 +75,13 @@ def describe(app: FastAPI) -> dict[str, Any]:
         takes, gives, refusals = _ROUTES[path]
         if path not in OPEN_PATHS:
             operation["security"] = [{}, {"token": []}]
-            refusals += (401,)
-        operation["responses"] = {success: {"description": "Success", "content": content(gives, path)}} | {
+            refusals += (401, 503)
+        operation["responses"] = {
+            success: {
+                "description": "By tenant and instance" if gives is _Answer else "Success",
+                "content": content(gives, path),
+            }
+        } | {
             str(status): {"description": _REFUSALS[status], "content": content(schemas.Error, path)}
             for status in sorted((*refusals, 403))
         }

@@ -37,6 +37,7 @@ class QueryProtocol(HttpToolsProtocol):
     # What uvicorn's methods read before `_start_asgi` has run.
     cycle: Any = None
     flow: Any = None
+    client = None
     timeout_keep_alive_task = None
     logger = logging.getLogger("uvicorn.error")
 

@@ -77,7 +77,7 @@ class InstanceMatch(_Body):
 
 class Block(_Body):
     block_hash: _Hash = Field(description="The engine's hash.")
-    tokens_hash: _Hash = Field(description="The content hash.")
+    tokens_hash: _Hash | None = Field(default=None, description="The content hash; a store needs it.")
 
 
 class Event(_Body):
@@ -91,6 +91,11 @@ class Event(_Body):
     token_ids: list[_Token] = []
     block_size: Rank | None = None
     blocks: list[Block] = Field(default=[], description="In place of `block_hashes` and `token_ids`.")
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    group_idx: _Count | None = Field(default=None, description="A hybrid model's cache group.")
+    kv_cache_spec_kind: str | None = Field(default=None, description="That group's kind of attention.")
+    kv_cache_spec_sliding_window: Rank | None = None
 
 
 class EventBatch(_Body):

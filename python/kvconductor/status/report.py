@@ -11,6 +11,7 @@ from kvconductor.status.findings import Row, Rule
 from kvconductor.status.history import History
 
 _NAMED_SUBJECTS = 5
+_STREAM_FIELDS = ("endpoint", "state", "last_seq", "gaps", "skipped")
 _WORST_FIRST = ("error", "warning", "ok")
 
 
@@ -32,7 +33,8 @@ def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
     for member in sorted(conductor.members(), key=_natural_order):
         name = member["instance_id"] + (f" rank {member['dp_rank']}" if member["dp_rank"] else "")
         own = [
-            {**stream, "summary": _summary(stream), "health": judge(findings.STREAM_RULES, stream, name)}
+            {field: stream[field] for field in _STREAM_FIELDS}
+            | {"summary": _summary(stream), "health": judge(findings.STREAM_RULES, stream, name)}
             for stream in streams_of[member["instance_id"], member["dp_rank"]]
         ]
         health = _worst([judge(findings.WORKER_RULES, member, name), *(each["health"] for each in own)])
@@ -80,7 +82,11 @@ def _natural_order(member: Row) -> tuple[str, int]:
 
 
 def _summary(stream: Row) -> str:
-    notes = {"incomplete": not stream["complete"], "upper bound": stream["upper_bound"]}
+    notes = {
+        "hidden": stream["hidden"] and stream["state"] == "live" and not stream["pool_events"],
+        "incomplete": not stream["complete"],
+        "upper bound": stream["upper_bound"],
+    }
     return ", ".join([stream["state"], *(note for note, applies in notes.items() if applies)])
 
 
