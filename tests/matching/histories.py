@@ -249,7 +249,9 @@ class History:
         event = self.stored(engine, prompt, start, stop, medium, hashing)
         worker = self.trial.cautious.workers[engine.name]
         placed = all(worker.place(low_64_bits(block)) for block in event["block_hashes"])
-        if not hashing and (placed or "relabelling" in self.features) and self.chance(0.5):
+        # It is open which of two lower-tier stores wins if they disagree on a waiting block's media.
+        misleading = "relabelling" in self.features and not prompt.media
+        if not hashing and (placed or misleading) and self.chance(0.5):
             event |= {"lora_name": None, "extra_keys": None} | ({"cache_salt": None} if engine.sglang else {})
             if placed and self.chance(0.5):
                 event["parent_block_hash"] = None

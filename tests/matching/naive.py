@@ -56,7 +56,7 @@ class Worker:
             for links in (self.lower_links, self.device_links):
                 if block in links and (above := self.place(links[block][0])):
                     self.places[block] = above + links[block][1]
-            if self.generous and not self.places[block] and self.model.pooled(block):
+            if self.generous and not self.places[block] and block in self.model.ever_pooled:
                 self.places[block] = self.model.joined.get(block)
         return self.places[block]
 
@@ -98,7 +98,6 @@ class Worker:
             elif not self.store(event):
                 by_hash_alone += event.block_hashes
             self.mentioned.update(event.block_hashes)
-            self.model.join()
         if not self.generous:
             self.forget([block for block in by_hash_alone if not self.place(block)])
 
@@ -139,6 +138,7 @@ class Worker:
         describes = full_attention and bool(event.token_ids) and event.block_size == self.block_size
         if describes:
             self.link(event)
+        self.model.join()
         if event.tier:
             held = self.shelf(event)
             for block in event.block_hashes:
@@ -154,6 +154,7 @@ class Worker:
                 self.device_links[block] = parent, content
             elif not placed and (self.complete or not isinstance(parent, str)):
                 self.lower_links[block] = parent, content
+            self.model.ever_linked.setdefault(block, (parent, content))
             parent = block
         self.places = {}
         if self.generous or event.tier in ("npu", None):
@@ -165,8 +166,7 @@ class Worker:
     def confirm(self, parent, group):
         held = self.held["npu", group]
         if self.generous:
-            for lender in self.model.workers.values():
-                self.borrow(list(self.lineage(parent))[-1], lender)
+            self.borrow(parent, self.model.ever_linked)
             for block in self.lineage(parent):
                 held[block] = held.get(block) or 1
         elif held.get(parent) in (None, UNCONFIRMED):
@@ -178,14 +178,14 @@ class Worker:
                 prefix = list(lender.lineage(parent))
                 lent = lender.place(parent) and not lender.away and len(lender.groups) == 1
                 if lent and all(lender.held["npu", 0].get(b) and b not in self.mentioned for b in prefix):
-                    self.borrow(parent, lender)
+                    self.borrow(parent, lender.lower_links | lender.device_links)
                     held.update(dict.fromkeys(prefix, 1))
 
-    def borrow(self, parent, lender):
-        for block in list(lender.lineage(parent)):
-            if link := lender.device_links.get(block) or lender.lower_links.get(block):
-                self.device_links.setdefault(block, link)
-                self.mentioned.add(block)
+    def borrow(self, parent, links):
+        for block in self.lineage(parent):
+            if block in links and block not in self.lower_links:
+                self.device_links.setdefault(block, links[block])
+            self.mentioned.add(block)
         self.places = {}
 
     def full_groups(self):
@@ -224,7 +224,7 @@ class Pool:
                 else:
                     for block in list(held) if kind == "cleared" else hashes:
                         held.pop(block, None)
-            self.model.join()
+        self.model.join()
 
     def confirm_ancestors(self, hashes, held):
         joined = self.model.joined
@@ -247,6 +247,7 @@ class Model:
         self.generous, self.segments = generous, segments
         self.workers, self.pools = {}, {}
         self.joined = {}  # hash -> place
+        self.ever_pooled, self.ever_linked = set(), {}
 
     def stream(self, name):
         return self.workers.get(name) or self.pools[name]
@@ -256,24 +257,25 @@ class Model:
         self.pools = {name: pool for name, pool in self.pools.items() if pool.reach is not gone}
         self.join()
 
-    def pooled(self, block):
-        return any(block in held for pool in self.pools.values() for held in pool.held.values())
-
     def join(self):
         if not self.pools:
             self.joined = self.joined if self.generous else {}
             return
         pooled = {block for pool in self.pools.values() for held in pool.held.values() for block in held}
+        known = len(self.joined), len(self.ever_pooled)
+        self.ever_pooled |= pooled
         if not self.generous:
             self.joined = {block: place for block, place in self.joined.items() if block in pooled}
         for worker in self.workers.values():
-            if self.generous:
-                worker.places = {}
             for block in (
                 worker.declared if self.generous else worker.declared & pooled
             ) - self.joined.keys():
                 if place := worker.place(block):
                     self.joined[block] = place
+        if self.generous and known != (len(self.joined), len(self.ever_pooled)):
+            for worker in self.workers.values():
+                worker.places = {}
+            self.join()
 
     def in_pools(self, tier, audiences):
         places = set()

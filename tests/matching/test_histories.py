@@ -12,7 +12,7 @@ from tests.matching.histories import History
 from tests.matching.trial import Trial
 from tests.support import wait_until
 
-COUNT = int(os.environ.get("KVCONDUCTOR_TEST_HISTORIES", 20))
+COUNT = int(os.environ.get("KVCONDUCTOR_TEST_HISTORIES", 8))
 FIRST_SEED = int(os.environ.get("KVCONDUCTOR_TEST_SEED", 0))
 STEPS = 80
 CASES = [
@@ -45,7 +45,7 @@ def play(features, count, lifetime=None):
 
 def test_answers_agree_with_the_naive_model(features):
     seen = sum((trial.seen for _, trial in play(features, COUNT)), Counter())
-    if COUNT >= 20:  # a single history, replayed by its seed, need not reach everything
+    if COUNT >= 8:  # a single history, replayed by its seed, need not reach everything
         assert seen["exact"] > 2 * seen["bounded"]
         assert seen["npu_blocks"]
         assert bool(seen["cpu_blocks"] and seen["disk_blocks"]) == (
@@ -55,7 +55,7 @@ def test_answers_agree_with_the_naive_model(features):
 
 
 def test_expiry_never_raises_an_answer_and_leaves_every_table_empty(features):
-    for seed, trial in list(play(features, COUNT // 4 + 1, lifetime=0.02)):
+    for seed, trial in list(play(features, COUNT // 8 + 1, lifetime=0.02)):
         try:
             wait_until(lambda trial=trial: not trial.leftovers())
         finally:

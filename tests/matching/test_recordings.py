@@ -91,7 +91,7 @@ def prompt_of(block):
         ("mooncake-publisher-main", range(9), [1, 2, 3, 4, 5, 6, 8], [7]),
         ("mooncake-publisher-dev-conductor", range(9), [], []),
         ("yuanrong-spill", range(100, 340), [*range(100, 105), *range(106, 340)], []),
-        ("yuanrong-workers", [0, 1, 2, 3, 9, *range(100, 340)], None, []),
+        ("yuanrong-workers", [0, 1, 2, 3, 5, 9, *range(100, 340)], None, []),
         ("memcache-meta", [], [], []),
     ],
 )

@@ -146,9 +146,17 @@ def test_a_device_store_overrides_the_place_that_a_lower_tier_gave(worker):
     assert (worker.ends("AB", cache_salt="s"), worker.hit("AB")) == ((2, 2, 0), 0)
 
 
-def test_blocks_behind_a_corrected_place_do_not_stay_under_the_wrong_prefix(worker):
-    worker.send(stored("AB", medium="CPU"), stored("A", extra_keys=[["s"]]), stored("A", "x"))
+@pytest.mark.parametrize("evicted", ["", "a"])
+def test_blocks_behind_a_corrected_place_do_not_stay_under_the_wrong_prefix(worker, evicted):
+    worker.send(stored("AB", medium="CPU"), removed(evicted, "CPU"))
+    worker.send(stored("A", extra_keys=[["s"]]), stored("A", "x"))
     assert worker.hit("AB") == 4
+
+
+def test_a_device_store_adds_the_image_that_an_offload_left_out(worker):
+    worker.send(stored("ABC", medium="CPU"), stored("ABC", extra_keys=[None, [["i", 0]], None]))
+    assert worker.ends("ABC", media=[{"id": "i", "offset": 4, "length": 4}]) == (3, 3, 0)
+    assert worker.hit("ABC") == 4
 
 
 @pytest.mark.parametrize("evicted_first", [False, True])
