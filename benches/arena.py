@@ -159,8 +159,7 @@ def servers(fleet: Fleet, *flags: str, peer: bool = True) -> Iterator[Arena[Serv
 
 
 @contextmanager
-def embedded(fleet: Fleet) -> Iterator[Arena[Embedded]]:
+def embedded(fleet: Fleet, peer: bool = True) -> Iterator[Arena[Embedded]]:
     with ExitStack() as stack:
-        yield Arena(
-            fleet, [Embedded(stack, fleet.block_size, threads) for threads in (None, *DYNAMO_THREADS)]
-        )
+        peers = [Embedded(stack, fleet.block_size, threads) for threads in DYNAMO_THREADS if peer]
+        yield Arena(fleet, [Embedded(stack, fleet.block_size), *peers])

@@ -100,6 +100,17 @@ def in_process(options: Options) -> Iterator[Figure]:
         yield arena.figure("Ingest beside a busy Python thread, wall time per block", "ns", wall)
 
 
+def router(options: Options, workers: int) -> Iterator[Figure]:
+    """Every worker holds the shorter prompts, and eight the longest."""
+    fleet = replace(_USUAL, workers=workers)
+    with embedded(fleet, peer=workers <= _MOST_DYNAMO_WORKERS) as arena:
+        for length, count, holders in ((64, 16, workers), (4096, 4, workers), (1_000_000, 1, 8)):
+            prompts = options.take(unrelated(length), count)
+            arena.feed(fleet.pin(prompts, holders))
+            latency = arena.latency(prompts, Asking(choose=True), passes=15)
+            yield arena.figure(f"The router's choice, {length:,} tokens", "µs", latency)
+
+
 def posted_events(options: Options) -> Iterator[Figure]:
     """Dynamo has no such route."""
     fleet, prompts = replace(_USUAL, chunk=None), options.prompts()
@@ -154,6 +165,7 @@ CASES: dict[str, Case] = {
         f"block_size.{size}": partial(replayed, pattern=replace(_USUAL, block_size=size, capacity=capacity))
         for size, capacity in ((1, 16_384), (4, 8192), (64, 2048), (1024, 256))
     },
+    **{f"router.{count}": partial(router, workers=count) for count in (8, 1024, 4096)},
     "hot_root": partial(replayed, pattern=_USUAL, source=lambda _: under_one_root(64)),
     "many_roots": partial(replayed, pattern=_USUAL, source=lambda _: unrelated(64)),
     "one_block_messages": partial(replayed, pattern=replace(_USUAL, capacity=2048, chunk=16)),
