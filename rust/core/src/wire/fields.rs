@@ -238,7 +238,7 @@ fn read_tokens(reader: &mut Reader, tokens: &mut Vec<u32>) -> Result<bool, Fault
         if reader.array()? != 2 {
             return Err(Fault::WrongType);
         }
-        reader.tokens(2, tokens)?;
+        tokens.extend([reader.bits()? as u32, reader.bits()? as u32]);
     }
     Ok(true)
 }

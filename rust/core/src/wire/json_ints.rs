@@ -1,13 +1,17 @@
-//! JSON arrays of integers, at about a nanosecond each.
+//! JSON arrays of integers.
 //!
-//! Commas are found 64 bytes at a time, so the numbers between them convert independently of each other,
-//! eight digits to a machine word. Whatever that does not fit goes to a plain parser.
+//! The text is checked and its commas are found 64 bytes at a time, so the numbers between them convert
+//! side by side, in the 128-bit vectors that every x86-64 and aarch64 processor has. Whatever that does not
+//! fit goes to a plain parser.
 
-use wide::u8x16;
+use bytemuck::cast;
+use wide::{i16x8, u8x16, u16x8, u64x2};
 
 use crate::bits;
 
 const CHUNK: usize = 64;
+/// Numbers are converted once this many are found. A chunk adds fewer than as many again.
+const BATCH: usize = 64;
 /// After an unusual element more are likely, so this many are parsed plainly before the next try.
 const PLAIN_STREAK: usize = 16;
 const ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
@@ -31,10 +35,7 @@ pub fn read<T>(
     out: &mut Vec<T>,
     limit: usize,
     from_bits: impl Fn(u64) -> T,
-) -> Result<usize, Fault>
-where
-    T: Copy,
-{
+) -> Result<usize, Fault> {
     out.clear();
     if json.get(at) != Some(&b'[') {
         return Err(Fault::NoArray);
@@ -63,61 +64,84 @@ where
 }
 
 /// Reads elements of one to eight digits, with at most a space before and a comma right after, and
-/// returns where the first other one starts.
-#[inline]
-fn read_short<T: Copy>(
+/// returns where the first that it did not read starts.
+fn read_short<T>(
     json: &[u8],
-    mut start: usize,
+    mut at: usize,
     out: &mut Vec<T>,
     limit: usize,
     from_bits: impl Fn(u64) -> T,
 ) -> usize {
-    let mut values = [from_bits(0); CHUNK];
-    let mut chunk = start;
-    // With the eight bytes before it, in which its first number may begin.
-    while let Some(window) =
-        chunk.checked_sub(8).and_then(|from| json.get(from..)?.first_chunk::<{ 8 + CHUNK }>())
-        && out.len() < limit
-    {
-        let (mut count, mut is_clean) = (0, true);
-        for comma in bits::each(commas(&window[8..])) {
-            let word =
-                u64::from_le_bytes(*window[comma..].first_chunk().expect("a comma is within its chunk"));
-            let len = chunk + comma - start - usize::from(json[start] == b' ');
-            let Some(value) = short_number(word, len) else {
-                is_clean = false;
-                break;
-            };
-            values[count % CHUNK] = from_bits(value);
-            count += 1;
-            start = chunk + comma + 1;
+    let mut words = [0; 2 * BATCH];
+    let mut count = BATCH;
+    while count >= BATCH && out.len() < limit {
+        count = 0;
+        // With the eight bytes before it, since each number is taken as the eight bytes up to its comma.
+        while count < BATCH
+            && let Some(window) =
+                json.get(at.wrapping_sub(8)..).and_then(<[u8]>::first_chunk::<{ 8 + CHUNK }>)
+            && let mut commas @ 1.. = checked_commas(&window[8..])
+        {
+            at += bits::end(commas);
+            let mut fours = words[count..].as_chunks_mut::<4>().0.iter_mut();
+            count += bits::count(commas);
+            // Four at a time and past the last, which costs less than a mispredicted end.
+            while let Some(four) = fours.next().filter(|_| commas != 0) {
+                for word in four {
+                    let bytes = window[commas.trailing_zeros() as usize..].first_chunk();
+                    *word = u64::from_le_bytes(*bytes.expect("a window is longer than its chunk"));
+                    commas &= commas.wrapping_sub(1);
+                }
+            }
         }
-        out.extend_from_slice(&values[..count]);
-        if !is_clean || count == 0 {
-            break;
+        let mut values = [0; 2 * BATCH];
+        let fours = words[..count.next_multiple_of(4)].as_chunks().0;
+        for (four, values) in fours.iter().zip(values.as_chunks_mut().0) {
+            *values = trailing_numbers(*four);
         }
-        chunk += CHUNK;
+        out.extend(values[..count].iter().map(|&value| from_bits(value.into())));
     }
-    start
+    at
+}
+
+/// The commas of a chunk that begins with an element; none unless all before the last is short numbers.
+#[inline]
+fn checked_commas(chunk: &[u8]) -> u64 {
+    let [mut digits, mut zeros, mut commas, mut spaces] = [0; 4];
+    for (at, &bytes) in chunk.as_chunks().0.iter().enumerate() {
+        let bytes = u8x16::from_array(bytes);
+        let mask = |found: u8x16| u64::from(found.to_bitmask()) << (16 * at);
+        digits |= mask(are_digits(bytes - u8x16::splat(b'0')));
+        zeros |= mask(bytes.simd_eq(u8x16::splat(b'0')));
+        commas |= mask(bytes.simd_eq(u8x16::splat(b',')));
+        spaces |= mask(bytes.simd_eq(u8x16::splat(b' ')));
+    }
+    let eight_in_a_row = [1, 2, 4].into_iter().fold(digits, |run, length| run & run >> length);
+    let faults = !(digits | commas | spaces)
+        | spaces & !(commas << 1 | 1)
+        | commas & !(digits << 1)
+        | zeros & !(digits << 1) & digits >> 1
+        | eight_in_a_row & digits >> 8;
+    if faults & bits::below(bits::end(commas)) == 0 { commas } else { 0 }
 }
 
 #[inline]
-fn commas(chunk: &[u8]) -> u64 {
-    let each = chunk
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&bytes| u8x16::from_array(bytes).simd_eq(u8x16::splat(b',')).to_bitmask());
-    each.enumerate().fold(0, |mask, (at, found)| mask | u64::from(found) << (16 * at))
+fn are_digits(values: u8x16) -> u8x16 {
+    values.min(u8x16::splat(9)).simd_eq(values)
 }
 
-/// The number in the last `len` bytes of `word`.
+/// The numbers that these words of text end in.
 #[inline]
-fn short_number(word: u64, len: usize) -> Option<u64> {
-    /// The least value of each length that has no leading zero.
-    const LEAST: [u64; 8] = [0, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000];
-    let least = *LEAST.get(len.wrapping_sub(1))?;
-    eight_digits((word ^ ZEROS) & u64::MAX << (64 - 8 * len)).filter(|&value| value >= least)
+fn trailing_numbers(words: [u64; 4]) -> [u32; 4] {
+    let fours = cast::<_, [u8x16; 2]>(words).map(|text| {
+        let values = text - u8x16::splat(b'0');
+        let others: u64x2 = cast(!are_digits(values));
+        let before = [8_u32, 16, 32].into_iter().fold(others, |before, shift| before | before >> shift);
+        let digits: u16x8 = cast(cast::<_, u64x2>(values) & !before);
+        let pairs: i16x8 = cast((digits * u16x8::splat(10 << 8 | 1)) >> 8_u32);
+        pairs.dot(cast([[100_i16, 1]; 4]))
+    });
+    cast(i16x8::from_i32x8_saturate(cast(fours)).dot(cast([[10_000_i16, 1]; 4])))
 }
 
 /// The value of eight digits, most significant first in memory, unless a byte is above nine.

@@ -168,49 +168,68 @@ impl<'a> Reader<'a> {
         let start = tokens.len();
         tokens.resize(start + count, 0);
         let mut rest = &mut tokens[start..];
-        loop {
+        while !rest.is_empty() {
             let done = self.small_unsigned(rest);
-            let Some((token, later)) = rest[done..].split_first_mut() else { return Ok(()) };
-            (*token, rest) = (self.bits()? as u32, later);
+            // After an unusual value more are likely, and near the end there is no window left.
+            let (streak, plain) = ((rest.len() - done).min(16), &mut rest[done..]);
+            let (plain, later) = plain.split_at_mut(streak);
+            rest = later;
+            for token in plain {
+                *token = self.bits()? as u32;
+            }
         }
+        Ok(())
     }
 
     /// Fills `tokens` while the values are unsigned and of at most 32 bits, and returns how many that was.
-    /// Widths follow no pattern, so they are looked up and not branched on.
+    ///
+    /// Widths follow no pattern, so branching on them is slow, and so is working out each in turn. Instead
+    /// every byte is taken for a marker, all at once, and the true ones are then followed by one load each.
     #[inline]
     fn small_unsigned(&mut self, tokens: &mut [u32]) -> usize {
-        let (mut at, mut done) = (0, 0);
-        for token in tokens {
-            let Some(word) = self.rest.get(at..).and_then(<[u8]>::first_chunk::<8>) else { break };
-            let Width { len, mask } = WIDTHS[usize::from(word[0])];
-            if len == 0 {
-                break;
+        let mut done = 0;
+        while let Some(window) = self.rest.first_chunk::<{ WINDOW + 8 }>().filter(|_| done < tokens.len()) {
+            let next: [u8; WINDOW] = std::array::from_fn(|at| {
+                let extra = |marker, bytes| if window[at] == marker { bytes } else { 0 };
+                at as u8 + 1 + (extra(0xcc, 1) | extra(0xcd, 2) | extra(0xce, 4))
+            });
+            let mut at = 0;
+            while let (Some(&following), Some(token)) = (next.get(at), tokens.get_mut(done)) {
+                let word = u64::from_be_bytes(
+                    *window[at..].first_chunk().expect("a window has eight bytes to spare"),
+                );
+                let Width { bits, mask } = WIDTHS[usize::from(window[at])];
+                if mask == 0 {
+                    self.rest = &self.rest[at..];
+                    return done;
+                }
+                *token = word.rotate_left(bits) as u32 & mask;
+                (at, done) = (following.into(), done + 1);
             }
-            *token = u64::from_be_bytes(*word).rotate_left(len * 8) as u32 & mask;
-            at += len as usize;
-            done += 1;
+            self.rest = &self.rest[at..];
         }
-        self.rest = &self.rest[at..];
         done
     }
 }
 
-/// The length of a small unsigned integer with its marker, and the bits of its value.
+const WINDOW: usize = 64;
+
+/// The length of a small unsigned integer with its marker, and the mask of its value.
 #[derive(Clone, Copy)]
 struct Width {
-    len: u32,
+    bits: u32,
     mask: u32,
 }
 
 static WIDTHS: [Width; 256] = {
-    let mut widths = [Width { len: 0, mask: 0 }; 256];
+    let mut widths = [Width { bits: 0, mask: 0 }; 256];
     let mut marker = 0;
     while marker < 0x80 {
-        widths[marker] = Width { len: 1, mask: 0x7f };
+        widths[marker] = Width { bits: 8, mask: 0x7f };
         marker += 1;
     }
-    widths[0xcc] = Width { len: 2, mask: 0xff };
-    widths[0xcd] = Width { len: 3, mask: 0xffff };
-    widths[0xce] = Width { len: 5, mask: u32::MAX };
+    widths[0xcc] = Width { bits: 16, mask: 0xff };
+    widths[0xcd] = Width { bits: 24, mask: 0xffff };
+    widths[0xce] = Width { bits: 40, mask: u32::MAX };
     widths
 };
