@@ -253,7 +253,7 @@ class Index:
         `in_tokens` with a `block_size` is refused unless the answer is that of the tokens themselves.
         """
     def answer(
-        self, by_hash: bool, body: bytes, content_type: bytes, query_string: bytes, accept: bytes
+        self, by_hash: bool, body: Buffer, content_type: bytes, query_string: bytes, accept: bytes
     ) -> tuple[int, bytes, bytes]:
         """One query route, bytes to bytes: (status, content type, body), refusals included.
 

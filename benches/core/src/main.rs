@@ -14,7 +14,7 @@ use std::error::Error;
 use crate::replay::replay;
 use crate::workload::Workload;
 
-/// What Dynamo's own best figures use, and kvconductor's wheel too.
+/// What Dynamo's own best figures use.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -9,7 +9,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import httptools
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 # httptools has no limit of its own. A packed query's media are in the request line, hence the size.
 MAX_HEAD_BYTES = 1 << 20
 _QUERY_PATHS = {b"/query": "/query", b"/query_by_hash": "/query_by_hash"}
+_LARGEST_SPARE_BYTES = 16 << 20
 _TLS_FAREWELL_SECS = 1
 _JSON = b"application/json"
 
@@ -29,8 +30,10 @@ _JSON = b"application/json"
 @dataclass(frozen=True, slots=True)
 class Shortcut:
     guard: Guard
-    answer: Callable[[bool, bytes, bytes, bytes, bytes], tuple[int, bytes, bytes]]
+    answer: Callable[[bool, bytes | memoryview, bytes, bytes, bytes], tuple[int, bytes, bytes]]
     reply_headers: bytes
+    # Fresh memory for each long body would cost more in page faults than its tokens do.
+    spare_buffers: list[bytearray] = field(default_factory=list)
 
 
 class QueryProtocol(HttpToolsProtocol):
@@ -45,7 +48,9 @@ class QueryProtocol(HttpToolsProtocol):
         self._shortcut = shortcut
         self._uvicorn_arguments = uvicorn_arguments
         self._query: tuple[bool, bytes, bytes, bytes] | None = None
-        self._chunks: list[bytes] = []
+        self._body = b""  # if it came in one piece
+        self._buffer: bytearray | None = None
+        self._buffered = 0
         self._missing_bytes = 0
         self._head_bytes: int | None = None
         self._keep_alive = self._heard = True
@@ -125,24 +130,37 @@ class QueryProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         if self._query is None:
             super().on_body(body)
+            return
+        self._missing_bytes -= len(body)
+        if self._buffer is None:
+            if not self._missing_bytes:
+                self._body = body
+                return
+            spares = self._shortcut.spare_buffers
+            self._buffer, self._buffered = spares.pop() if spares else bytearray(), 0
+        start, self._buffered = self._buffered, self._buffered + len(body)
+        if self._buffered > len(self._buffer):
+            self._buffer[start:] = body
         else:
-            self._chunks.append(body)
-            self._missing_bytes -= len(body)
+            memoryview(self._buffer)[start : self._buffered] = body  # a bytearray would copy it twice
 
     def on_message_complete(self) -> None:
         if self._query is None:
             super().on_message_complete()
             return
         by_hash, content_type, query_string, accept = self._query
-        body = b"".join(self._chunks)
-        self._query = None
-        self._chunks.clear()
+        buffer, spares = self._buffer, self._shortcut.spare_buffers
+        body = self._body if buffer is None else memoryview(buffer)[: self._buffered]
+        self._query, self._body, self._buffer = None, b"", None
         try:
             self._reply(*self._shortcut.answer(by_hash, body, content_type, query_string, accept))
         except Exception:
             # The parser would report this as the client's mistake.
             log.exception("a query failed")
             self._refuse(500, "internal error; see the server's log")
+        else:
+            if buffer is not None and not spares and len(buffer) <= _LARGEST_SPARE_BYTES:
+                spares.append(buffer)
 
     def _reply(self, status: int, content_type: bytes, body: bytes) -> None:
         if self.transport.is_closing():

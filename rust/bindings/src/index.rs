@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use kvconductor_core::wire::{Format, PostedBatch, Request};
 use kvconductor_core::{Config, FeedId, Fleet, Media, MemberId, MemberSpec, Options, Prompt, Query, Time};
+use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
@@ -241,18 +242,22 @@ impl Index {
         &self,
         py: Python<'py>,
         by_hash: bool,
-        body: &[u8],
+        body: &Object<'py>,
         content_type: &[u8],
         query_string: &[u8],
         accept: &[u8],
-    ) -> (u16, &'static [u8], Bound<'py, PyBytes>) {
+    ) -> PyResult<(u16, &'static [u8], Bound<'py, PyBytes>)> {
         let request = Request { by_hash, content_type, query_string, accept };
+        let buffer = PyBuffer::<u8>::get(body)?;
+        let body = buffer.as_slice_ptr().ok_or_else(|| invalid("body", "must be contiguous"))?;
+        // SAFETY: an exported buffer stays where it is, and the caller does not write to it during the call.
+        let body = unsafe { body.as_ref() };
         let reply = py.detach(|| self.0.answer(&request, body, &stopwatch()));
         let content_type: &[u8] = match reply.format {
             Format::Json => b"application/json",
             Format::MessagePack => b"application/msgpack",
         };
-        (reply.status, content_type, PyBytes::new(py, &reply.body))
+        Ok((reply.status, content_type, PyBytes::new(py, &reply.body)))
     }
 
     fn maintain(&self, py: Python) {

@@ -8,9 +8,6 @@ mod matches;
 
 use pyo3::prelude::*;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[pymodule(name = "_core", gil_used = true)]
 mod core_module {
     use pyo3::prelude::*;

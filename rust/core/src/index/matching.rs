@@ -63,15 +63,19 @@ struct Sight<'a> {
     planes: &'a [Plane],
     /// The worker's only group, for models that are not hybrid.
     sole: Option<u8>,
+    /// Whether the worker has a CPU or disk tier of its own.
+    offloads: bool,
     pools: SmallVec<[&'a PoolMasks; 3]>,
 }
 
 impl Sight<'_> {
     /// The blocks of a leg that the worker has on a tier, for a group; `unnamed` adds those of no named group.
-    #[inline]
+    #[inline(always)]
+    #[expect(clippy::inline_always, reason = "it is the inner loop of every walk")]
     fn held(&self, leg: &Leg, tier: Tier, group: u8, unnamed: bool) -> u64 {
         let mut mask = 0;
-        for hold in leg.holds_of(self.owner) {
+        let holds = if tier == Tier::Npu || self.offloads { leg.holds_from(self.owner) } else { &[] };
+        for hold in holds.iter().take_while(|hold| hold.holder.owner() == self.owner) {
             let plane = &self.planes[hold.holder.plane()];
             let is_of_group =
                 || plane.role.shelf().and_then(|shelf| shelf.group).map_or(unnamed, |named| named == group);
@@ -243,7 +247,8 @@ impl Index {
     #[inline]
     fn answer(&self, trail: &Trail, owner: Owner, worker: &Worker, device_end: usize, scale: Scale) -> Match {
         let (planes, sole) = (&self.ledger.account(owner).planes, worker.groups.sole());
-        let mut sight = Sight { trail, owner, worker, planes, sole, pools: SmallVec::new() };
+        let offloads = planes.iter().any(|plane| plane.shown.is_some_and(|tier| tier != Tier::Npu));
+        let mut sight = Sight { trail, owner, worker, planes, sole, offloads, pools: SmallVec::new() };
         let npu_end = match sole {
             Some(_) => device_end,
             None if worker.groups.is_plausible() => {
@@ -252,13 +257,11 @@ impl Index {
             None => return Match::default(),
         };
         let mut found = scale.on_device(npu_end);
-        sight.pools.extend(worker.audiences().filter_map(|audience| trail.pools.get(&audience)));
-        if !sight.pools.is_empty()
-            || planes.iter().any(|plane| plane.shown.is_some_and(|tier| tier != Tier::Npu))
-        {
+        sight.pools.extend(worker.audiences().filter_map(|audience| trail.pool(audience)));
+        if offloads || !sight.pools.is_empty() {
             sight.add_lower_tiers(&mut found, npu_end, scale, self.config.count_segments);
         }
-        if let Some(shared) = trail.pools.get(&Audience::Shared) {
+        if let Some(shared) = trail.pool(Audience::Shared) {
             sight.pools.push(shared);
             let end = scale.of(sight.usable_end(npu_end));
             found.shared_end = if u64::from(end) * scale.worth > found.matched_tokens { end } else { 0 };

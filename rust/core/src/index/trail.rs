@@ -25,8 +25,9 @@ pub struct Leg<'a> {
 }
 
 impl<'a> Leg<'a> {
+    /// The holds of this worker, and of all after it.
     #[inline]
-    pub fn holds_of(&self, owner: Owner) -> impl Iterator<Item = &'a Hold> {
+    pub fn holds_from(&self, owner: Owner) -> &'a [Hold] {
         let mut holds = &self.holds[self.passed.get()..];
         let is_earlier = |hold: &Hold| hold.holder.owner() < owner;
         if holds.get(4).is_some_and(is_earlier) {
@@ -36,7 +37,7 @@ impl<'a> Leg<'a> {
             holds = &holds[1..];
         }
         self.passed.set(self.holds.len() - holds.len());
-        holds.iter().take_while(move |hold| hold.holder.owner() == owner)
+        holds
     }
 }
 
@@ -45,12 +46,15 @@ pub type PoolMasks = Vec<[u64; 2]>;
 
 pub struct Trail<'a> {
     legs: Vec<Leg<'a>>,
-    pub pools: HashMap<Audience, PoolMasks>,
+    pools: Vec<PoolMasks>,
+    audiences: HashMap<Audience, usize>,
 }
 
 impl<'a> Trail<'a> {
     pub fn new(index: &'a Index, path: &'a [ContentHash]) -> Self {
-        let mut trail = Self { legs: Vec::new(), pools: HashMap::new() };
+        let mut trail = Self { legs: Vec::new(), pools: Vec::new(), audiences: HashMap::new() };
+        // By backend, which of `pools` it adds to; looked up once.
+        let mut rows: Vec<Option<Option<usize>>> = Vec::new();
         for (number, segment) in index.ledger.tree.descend(path).enumerate() {
             let holds = index.ledger.tree.holds(segment.run);
             trail.legs.push(Leg {
@@ -61,16 +65,36 @@ impl<'a> Trail<'a> {
                 passed: Cell::new(0),
             });
             for hold in holds.iter().rev().take_while(|hold| hold.holder.owner().is_pool()) {
-                if let Some(tier) = index.ledger.plane(hold.holder).shown
-                    && let Some(audience) = index.pools.get(hold.holder.owner()).and_then(Backend::audience)
+                let (pool, Some(tier)) = (hold.holder.owner(), index.ledger.plane(hold.holder).shown) else {
+                    continue;
+                };
+                if rows.len() <= pool.index() {
+                    rows.resize(pool.index() + 1, None);
+                }
+                let audience = || index.pools.get(pool).and_then(Backend::audience);
+                if let Some(row) =
+                    *rows[pool.index()].get_or_insert_with(|| Some(trail.row_for(audience()?, path.len())))
                 {
-                    let masks = trail.pools.entry(audience).or_default();
-                    masks.resize(number + 1, [0; 2]);
+                    let masks = &mut trail.pools[row];
+                    while masks.len() <= number {
+                        masks.push([0; 2]);
+                    }
                     masks[number][usize::from(tier == Tier::Disk)] |= hold.mask;
                 }
             }
         }
         trail
+    }
+
+    fn row_for(&mut self, audience: Audience, blocks: usize) -> usize {
+        *self.audiences.entry(audience).or_insert_with(|| {
+            self.pools.push(Vec::with_capacity((blocks / 64).min(32) + 4));
+            self.pools.len() - 1
+        })
+    }
+
+    pub fn pool(&self, audience: Audience) -> Option<&PoolMasks> {
+        self.audiences.get(&audience).map(|&row| &self.pools[row])
     }
 
     /// In blocks.
@@ -103,7 +127,13 @@ impl<'a> Trail<'a> {
     }
 
     fn leg_at(&self, position: usize) -> usize {
-        if position == 0 { 0 } else { self.legs.partition_point(|leg| leg.start + leg.len <= position) }
+        if position == 0 {
+            0
+        } else if position >= self.len() {
+            self.legs.len()
+        } else {
+            self.legs.partition_point(|leg| leg.start + leg.len <= position)
+        }
     }
 
     /// How far the blocks in `held` go on from `from` without a hole.

@@ -1,5 +1,8 @@
 //! Engine hashes: giving blocks their names, and finding blocks by name.
 
+use smallvec::SmallVec;
+
+use super::ids::RUN_BLOCKS;
 use super::runs::Stretch;
 use super::table::spread;
 use super::{LaneId, Position, RunId, Scope, Slot, Span, Tree, common_prefix, extend, truncate};
@@ -25,8 +28,9 @@ impl Lane {
         &self.names[offset - usize::from(self.first)..]
     }
 
-    pub fn key(&self, offset: usize) -> u64 {
-        spread(self.from(offset)[0].0, self.scope.0)
+    /// What the table knows the names at these offsets by.
+    fn keys(&self, mask: u64) -> SmallVec<[u64; RUN_BLOCKS]> {
+        bits::each(mask).map(|offset| spread(self.from(offset)[0].0, self.scope.0)).collect()
     }
 
     fn trim(&mut self) {
@@ -193,25 +197,27 @@ impl Tree {
 
     /// Enters names in the table, up to the first that is there already, and returns that one's offset.
     pub(super) fn list(&mut self, span: Span) -> usize {
-        let lanes = &self.lanes;
+        let (lanes, contested) = (&self.lanes, &mut self.contested);
         let lane = &lanes[span.lane];
-        self.warm_keys(span);
-        let mut stopped_at = 64;
-        for slot in span.slots() {
-            let (name, key) = (lane.from(slot.offset())[0], lane.key(slot.offset()));
+        let keys = lane.keys(span.mask);
+        let mut rest = span.mask;
+        self.names.visit(&keys, |table, at| {
+            let offset = rest.trailing_zeros() as usize;
             let is_it = |other| {
                 let other = (&lanes[Slot(other).lane()], Slot(other).offset());
-                other.0.scope == lane.scope && other.0.from(other.1)[0] == name
+                other.0.scope == lane.scope && other.0.from(other.1)[0] == lane.from(offset)[0]
             };
-            if self.names.find(key, is_it).is_some() {
-                stopped_at = slot.offset();
-                break;
+            if table.find(keys[at], is_it).is_some() {
+                return false;
             }
-            self.names.insert(key, slot.0);
+            table.insert(keys[at], Slot::new(span.lane, offset).0);
             if lane.scope != Scope::SHARED {
-                *self.contested.entry(name).or_default() += 1;
+                *contested.entry(lane.from(offset)[0]).or_default() += 1;
             }
-        }
+            rest &= rest - 1;
+            true
+        });
+        let stopped_at = rest.trailing_zeros() as usize;
         self.lanes[span.lane].listed |= span.mask & bits::below(stopped_at);
         stopped_at
     }
@@ -229,15 +235,16 @@ impl Tree {
         if unheld == 0 {
             return;
         }
-        self.warm_keys(span.within(unheld));
-        let lane = &mut self.lanes[span.lane];
-        for slot in span.within(unheld).slots() {
-            self.names.remove(lane.key(slot.offset()), slot.0);
-            if lane.scope != Scope::SHARED {
-                let places = self.contested.entry(lane.from(slot.offset())[0]);
+        let (keys, mut slots) = (lane.keys(unheld), span.within(unheld).slots());
+        self.names
+            .visit(&keys, |table, at| slots.next().inspect(|slot| table.remove(keys[at], slot.0)).is_some());
+        if lane.scope != Scope::SHARED {
+            for offset in bits::each(unheld) {
+                let places = self.contested.entry(lane.from(offset)[0]);
                 places.and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
             }
         }
+        let lane = &mut self.lanes[span.lane];
         lane.listed &= !unheld;
         if lane.listed == 0 {
             self.lanes.remove(span.lane);

@@ -8,6 +8,8 @@ use wide::u32x8;
 use crate::prefetch::prefetch;
 
 const SHARDS: usize = 256;
+/// Buckets come in pages of one size, so what a resize frees serves the next and no memory is stranded.
+const PAGE: usize = 16;
 const ENTRIES: usize = 7;
 const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
 
@@ -54,24 +56,36 @@ fn class(tag: u32) -> usize {
 
 #[derive(Default)]
 struct Shard {
-    buckets: Box<[Bucket]>,
+    pages: Box<[Box<[Bucket; PAGE]>]>,
     len: usize,
 }
 
 impl Shard {
+    fn size(&self) -> usize {
+        self.pages.len() * PAGE
+    }
+
+    fn get(&self, bucket: usize) -> Option<&Bucket> {
+        Some(&self.pages.get(bucket / PAGE)?[bucket % PAGE])
+    }
+
+    fn get_mut(&mut self, bucket: usize) -> &mut Bucket {
+        &mut self.pages[bucket / PAGE][bucket % PAGE]
+    }
+
     fn home(&self, tag: u32) -> usize {
-        (tag as usize * self.buckets.len()) >> 32
+        (tag as usize * self.size()) >> 32
     }
 
     fn next(&self, bucket: usize) -> usize {
-        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+        if bucket + 1 == self.size() { 0 } else { bucket + 1 }
     }
 
     #[inline]
     fn locate(&self, tag: u32, is_it: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
         let mut at = self.home(tag);
-        for _ in 0..self.buckets.len() {
-            let bucket = &self.buckets[at];
+        for _ in 0..self.size() {
+            let bucket = self.get(at)?;
             if let Some(entry) = bucket.tagged(tag).find(|&entry| is_it(bucket.values[entry])) {
                 return Some((at, entry));
             }
@@ -87,7 +101,7 @@ impl Shard {
     fn put(&mut self, tag: u32, value: u32) {
         let mut at = self.home(tag);
         loop {
-            let bucket = &mut self.buckets[at];
+            let bucket = self.get_mut(at);
             if let Some(entry) = bucket.tagged(0).next() {
                 (bucket.tags[entry], bucket.values[entry]) = (tag, value);
                 return;
@@ -97,12 +111,12 @@ impl Shard {
         }
     }
 
-    /// Leaves the shard a little over half full.
+    /// Leaves the shard three fifths full.
     #[cold]
     fn resize(&mut self) {
-        let size = (self.len * 7).div_ceil(ENTRIES * 4);
-        let old = std::mem::replace(&mut self.buckets, vec![Bucket::default(); size].into());
-        for bucket in &old {
+        let pages = (self.len * 5).div_ceil(PAGE * ENTRIES * 3);
+        let old = std::mem::replace(&mut self.pages, (0..pages).map(|_| Box::default()).collect());
+        for bucket in old.iter().flat_map(|page| page.iter()) {
             for (&tag, &value) in bucket.tags.iter().zip(&bucket.values).filter(|(tag, _)| **tag != 0) {
                 self.put(tag, value);
             }
@@ -135,20 +149,42 @@ impl Table {
     pub fn warm(&self, hash: u64) {
         let (shard, tag) = split(hash);
         let shard = &self.shards[shard];
-        if let Some(bucket) = shard.buckets.get(shard.home(tag)) {
+        if let Some(bucket) = shard.get(shard.home(tag)) {
             prefetch(bucket);
         }
     }
 
     /// Reads that bucket, and asks for the next if the probe or an insertion will go on to it.
     #[inline]
-    pub fn warm_overflow(&self, hash: u64) {
+    fn warm_overflow(&self, hash: u64) {
         let (shard, tag) = split(hash);
         let shard = &self.shards[shard];
         let home = shard.home(tag);
-        if let Some(bucket) = shard.buckets.get(home) {
+        if let Some(bucket) = shard.get(home) {
             let goes_on = bucket.was_passed_by(tag) | bucket.tagged(0).next().is_none();
-            prefetch(&shard.buckets[std::hint::select_unpredictable(goes_on, shard.next(home), home)]);
+            shard
+                .get(std::hint::select_unpredictable(goes_on, shard.next(home), home))
+                .inspect(|&bucket| prefetch(bucket));
+        }
+    }
+
+    /// Visits each hash, while the buckets of later ones are on their way. Stops where `visit` fails.
+    #[inline]
+    pub fn visit(&mut self, hashes: &[u64], mut visit: impl FnMut(&mut Self, usize) -> bool) {
+        /// About as many cache misses as a core keeps in flight.
+        const AHEAD: usize = 20;
+        const OVERFLOW_AHEAD: usize = 8;
+        hashes.iter().take(AHEAD).for_each(|&hash| self.warm(hash));
+        for at in 0..hashes.len() {
+            if let Some(&hash) = hashes.get(at + AHEAD) {
+                self.warm(hash);
+            }
+            if let Some(&hash) = hashes.get(at + OVERFLOW_AHEAD) {
+                self.warm_overflow(hash);
+            }
+            if !visit(self, at) {
+                return;
+            }
         }
     }
 
@@ -157,7 +193,7 @@ impl Table {
     pub fn guess(&self, hash: u64) -> Option<u32> {
         let (shard, tag) = split(hash);
         let shard = &self.shards[shard];
-        let bucket = shard.buckets.get(shard.home(tag))?;
+        let bucket = shard.get(shard.home(tag))?;
         bucket.tagged(tag).next().map(|entry| bucket.values[entry])
     }
 
@@ -165,7 +201,7 @@ impl Table {
     pub fn find(&self, hash: u64, is_it: impl Fn(u32) -> bool) -> Option<u32> {
         let (shard, tag) = split(hash);
         let shard = &self.shards[shard];
-        shard.locate(tag, is_it).map(|(bucket, entry)| shard.buckets[bucket].values[entry])
+        shard.locate(tag, is_it).and_then(|(bucket, entry)| Some(shard.get(bucket)?.values[entry]))
     }
 
     #[inline]
@@ -173,7 +209,7 @@ impl Table {
         let (shard, tag) = split(hash);
         let shard = &mut self.shards[shard];
         shard.len += 1;
-        if shard.len * 4 > shard.buckets.len() * ENTRIES * 3 {
+        if shard.len * 4 > shard.size() * ENTRIES * 3 {
             shard.resize();
         }
         shard.put(tag, value);
@@ -184,14 +220,14 @@ impl Table {
         let (shard, tag) = split(hash);
         let shard = &mut self.shards[shard];
         let (found, entry) = shard.locate(tag, |held| held == value).expect("only entries are removed");
-        shard.buckets[found].tags[entry] = 0;
+        shard.get_mut(found).tags[entry] = 0;
         let mut at = shard.home(tag);
         while at != found {
-            shard.buckets[at].count_passing(tag, -1);
+            shard.get_mut(at).count_passing(tag, -1);
             at = shard.next(at);
         }
         shard.len -= 1;
-        if shard.len < shard.buckets.len() {
+        if shard.len == 0 || shard.len + PAGE < shard.size() {
             shard.resize();
         }
     }
@@ -217,6 +253,6 @@ mod tests {
             assert_eq!(table.find(hash(key), |value| value == key), Some(key));
             table.remove(hash(key), key);
         }
-        assert!(table.shards.iter().all(|shard| shard.buckets.is_empty()));
+        assert!(table.shards.iter().all(|shard| shard.pages.is_empty()));
     }
 }

@@ -1,8 +1,7 @@
 //! Asks for the memory that later work will need, one dependent step at a time. Changes nothing.
 
 use super::table::spread;
-use super::{LaneId, Position, Scope, Slot, Span, Tree};
-use crate::bits;
+use super::{LaneId, Position, Scope, Slot, Tree};
 use crate::hash::EngineHash;
 use crate::prefetch::prefetch;
 
@@ -56,15 +55,5 @@ impl Tree {
                 }
             }
         }
-    }
-
-    /// For entering a lane's names, or taking them out.
-    pub(super) fn warm_keys(&self, span: Span) {
-        let lane = &self.lanes[span.lane];
-        if span.mask.is_power_of_two() {
-            return;
-        }
-        bits::each(span.mask).for_each(|offset| self.names.warm(lane.key(offset)));
-        bits::each(span.mask).for_each(|offset| self.names.warm_overflow(lane.key(offset)));
     }
 }
