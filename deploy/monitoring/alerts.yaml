@@ -55,3 +55,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: More than 1% of queries spend over 10 ms in the index.
+      - alert: KvConductorEtcdAway
+        expr: kv_conductor_etcd_away == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica cannot reach etcd, so it refuses registration changes.

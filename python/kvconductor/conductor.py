@@ -176,6 +176,10 @@ class Conductor:
         """Whether the replays of the streams that it started with have ended or been given up."""
         return self._registry.readiness.reached()
 
+    def etcd_is_away(self) -> bool:
+        """Whether this is a replica that cannot reach etcd, and so refuses registration changes."""
+        return self._group is not None and not self._group.reachable
+
     def snapshot(self) -> bytes:
         """Everything that another conductor needs in order to go on from here."""
         return self._registry.loop.call(self._registry.snapshot)

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import threading
 
+import httpx
 import pytest
 
 from kvconductor import Client, Conductor, InvalidInputError, UnavailableError, UnknownInstanceError
@@ -88,6 +89,20 @@ def test_while_etcd_hangs_streams_go_on_and_changes_are_refused(etcd, replica, p
     with pytest.raises(UnavailableError, match="etcd"):
         conductor.unregister("w1")
     assert (matched(conductor, A), conductor.ready()) == (4, True)
+
+
+def test_an_outage_of_etcd_is_a_finding_and_a_metric_while_it_lasts(etcd):
+    with serve("--etcd", etcd.url) as server, Client(server.url) as client:
+
+        def signs():
+            findings = [finding["code"] for finding in client.status()["findings"]]
+            return findings, "kv_conductor_etcd_away 1.0" in httpx.get(f"{server.url}/metrics").text
+
+        assert signs() == ([], False)
+        etcd.kill()
+        wait_until(lambda: signs() == (["etcd_away"], True))
+        etcd.start()
+        wait_until(lambda: signs() == ([], False))
 
 
 def test_an_etcd_that_has_lost_its_data_is_filled_again(etcd, replica):

@@ -31,7 +31,7 @@ class Group:
         self._etcd = Etcd(settings)
         self._lock = threading.Lock()  # over etcd and the registry together, so both see one order
         self._joined = False
-        self._reachable = True
+        self.reachable = True
         self._revision: int | None = None
         self._parsed: dict[bytes, Registration | None] = {}
         self._announce_at = 0.0
@@ -81,21 +81,21 @@ class Group:
     def _turn(self) -> Iterator[None]:
         # Or requests would queue up, each to wait for a time-out of its own.
         while not self._lock.acquire(timeout=TIMEOUT_SECS):
-            if not self._reachable:
+            if not self.reachable:
                 raise UnavailableError("etcd is unavailable")
         try:
             if not self._joined:
                 self._join()
             yield
         except UnavailableError as error:
-            if self._reachable:
+            if self.reachable:
                 _log.warning("%s; queries go on, and registration changes are refused", error)
-            self._reachable = False
+            self.reachable = False
             raise
         else:
-            if not self._reachable:
+            if not self.reachable:
                 _log.info("etcd is back")
-            self._reachable = True
+            self.reachable = True
         finally:
             self._lock.release()
 

@@ -80,6 +80,7 @@ class Metrics:
         yield from _index_metrics(conductor.index.model_status(), conductor.members(), streams)
         yield from _stream_metrics(streams)
         yield _gauge("ready", "1 once restoring and the first replays are over.", (), {(): conductor.ready()})
+        yield _gauge("etcd_away", "1 while a replica cannot reach etcd.", (), {(): conductor.etcd_is_away()})
 
 
 def _event_counts(stream: _Row) -> Counter[_Labels]:

@@ -142,6 +142,13 @@ MODEL_RULES = (
 
 SERVER_RULES = (
     Rule(
+        "etcd_away",
+        "error",
+        "etcd is out of reach",
+        "Queries and events go on, but registrations cannot change. Check etcd, its URL and the credentials.",
+        lambda server: server["etcd_is_away"],
+    ),
+    Rule(
         "not_ready",
         "warning",
         "The conductor is still restoring or replaying",

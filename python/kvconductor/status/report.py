@@ -54,7 +54,11 @@ def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
     recent = history.recent()
     judge(
         findings.SERVER_RULES,
-        {"ready": conductor.ready(), "unknown_model": recent.unknown_model},
+        {
+            "ready": conductor.ready(),
+            "etcd_is_away": conductor.etcd_is_away(),
+            "unknown_model": recent.unknown_model,
+        },
         "this replica",
     )
 
