@@ -36,6 +36,7 @@ impl Index {
             (PoolAction::Removed, Some(pool)) => return Ok(self.pool_remove(pool, tier, names, now)),
             (PoolAction::Cleared, Some(pool)) => {
                 let is_cleared = |tier| event.tier.is_none_or(|named| named == tier);
+                self.upkeep.count_additions(self.ledger.account(pool).blocks(|_| true));
                 self.ledger.recast(pool, |plane| match plane.role {
                     Role::Cache(shelf) if is_cleared(shelf.tier) => Role::Cleared(now),
                     Role::Cleared(_) => Role::Retired,

@@ -94,7 +94,10 @@ impl Index {
             tier == Tier::Npu && source.feed != FeedId::HTTP && self.worker(source.owner).options.sglang;
         let is_cleared = |shelf: &Shelf| every_tier || shelf.tier == tier;
         let keeps_all = self.has_lower_tier;
-        if self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some_and(is_cleared)) > 0 {
+        let cleared =
+            self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some_and(is_cleared));
+        self.upkeep.count_additions(cleared);
+        if cleared > 0 {
             self.ledger.recast(source.owner, |plane| match plane.role {
                 Role::Cache(shelf) if !is_cleared(&shelf) => plane.role,
                 Role::Cache(_) if keeps_all || plane.blocks <= EVICTIONS_KEPT => Role::Cleared(source.now),

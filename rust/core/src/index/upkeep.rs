@@ -19,8 +19,8 @@ const SWEEPS_PER_POOL_TTL: Time = 32;
 
 #[derive(Default)]
 pub struct Upkeep {
-    /// Blocks that may have come to wait or be remembered since the cap was checked.
-    additions: usize,
+    /// How many more blocks may come to wait or be remembered before the cap is checked again.
+    allowance: usize,
     sweep: Option<Sweep>,
     last_sweep: Time,
     /// The next worker whose waiting blocks are checked.
@@ -47,7 +47,7 @@ enum Queue {
 
 impl Upkeep {
     pub fn count_additions(&mut self, blocks: usize) {
-        self.additions += blocks;
+        self.allowance = self.allowance.saturating_sub(blocks);
     }
 }
 
@@ -63,12 +63,14 @@ impl Index {
 
     /// Applies the cap on waiting and remembered hashes, if enough have come to make that worthwhile.
     pub fn keep_within_cap(&mut self) {
-        if self.upkeep.additions <= self.config.max_waiting_hashes / 1024 {
+        if self.upkeep.allowance > 0 {
             return;
         }
-        self.upkeep.additions = 0;
         let total: usize = self.queues().map(|queue| self.queue_state(queue).1).sum();
-        let mut excess = total.saturating_sub(self.config.max_waiting_hashes);
+        let cap = self.config.max_waiting_hashes;
+        // Counting visits every owner, so a full index is let go a thousandth over.
+        self.upkeep.allowance = cap.saturating_sub(total).max(cap / 1024);
+        let mut excess = total.saturating_sub(cap);
         if excess == 0 {
             return;
         }
