@@ -68,5 +68,6 @@ class Monitor:
             name, event, url = self._unread.popleft()
             if name in self._listeners:
                 _, listener = self._listeners[name]
-                listener(News(*_EVENT.unpack(event), url.decode()))
+                kind, descriptor = _EVENT.unpack(event)
+                listener(News(kind, descriptor, url.decode()))
         return False

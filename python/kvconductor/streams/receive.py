@@ -7,7 +7,7 @@ import ctypes
 import mmap
 
 import zmq
-from zmq.backend.cython import _zmq  # type: ignore[attr-defined]
+from zmq.backend.cython import _zmq
 
 # Symbols resolve through pyzmq's extension to the libzmq that made the sockets. PyDLL keeps the GIL.
 _libzmq = ctypes.PyDLL(_zmq.__file__)

@@ -25,7 +25,7 @@ class Sockets:
         self.loop = loop
         self._max_message_bytes = max(settings.max_message_bytes, _SMALLEST_MESSAGE_LIMIT)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))  # type: ignore[arg-type]
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._context.setsockopt(zmq.LINGER, 0)
         self.receiver = Receiver(self._max_message_bytes)
         self.monitor = Monitor(self._context, loop, self.receiver)
