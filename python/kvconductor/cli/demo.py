@@ -23,6 +23,8 @@ def demo(
     """Run the server with simulated engines, and show a query and its answer."""
     from kvconductor.demo.show import run
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server stops with us
+    # So that the server stops with us. A script's background job starts with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with exit_on_error(), contextlib.suppress(KeyboardInterrupt):
         run(port, engines, math.inf if seconds is None else seconds)
