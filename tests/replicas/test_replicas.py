@@ -116,6 +116,20 @@ def test_an_etcd_that_has_lost_its_data_is_filled_again(etcd, replica):
     assert matched(first, A) == 4
 
 
+def test_a_newcomer_that_is_first_on_an_emptied_etcd_does_not_empty_the_fleet(etcd, replica):
+    with serve("--etcd", etcd.url) as old, Client(old.url) as client:
+        register(client, "w1")
+        old.process.send_signal(signal.SIGSTOP)
+        try:
+            etcd.kill(lose_data=True)
+            etcd.start()
+            newcomer = replica()
+            register(newcomer, "w2")
+        finally:
+            old.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: sorted(listed(client)) == sorted(listed(newcomer)) == ["w1", "w2"])
+
+
 def test_without_etcd_a_replica_is_ready_only_if_it_has_saved_state(etcd, replica, tmp_path):
     with replica(state_dir=tmp_path / "state") as first:
         register(first, "w1")

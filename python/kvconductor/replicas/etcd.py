@@ -1,10 +1,11 @@
 """What a group of replicas keeps in etcd."""
 
 import base64
+import secrets
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -22,9 +23,15 @@ TIMEOUT_SECS = 2
 LEASE_SECS = 6
 
 
+class Version(NamedTuple):
+    """One small read that tells whether there is news."""
+
+    generation: bytes | None  # written once, so another one means that etcd has lost its data
+    revision: int | None  # of a key that every change of a registration writes too
+
+
 class Etcd:
-    """Under the prefix: `registrations/ID/RANK`, `replicas/URL` (leased), and `changed`, which every change
-    of a registration writes too, so that one small read tells whether there is news.
+    """Under the prefix: `registrations/ID/RANK`, `replicas/URL` (leased), and the two keys of `Version`.
 
     For one thread at a time. Every method raises UnavailableError if no server does as asked.
     """
@@ -33,7 +40,8 @@ class Etcd:
         self._settings = settings
         self._clients = [_client(url.strip(), settings) for url in (settings.etcd or "").split(",")]
         prefix = settings.etcd_prefix.rstrip("/")
-        self._changed = f"{prefix}/changed"
+        self._version = f"{prefix}/version/"
+        self._changed, self._generation = self._version + "changed", self._version + "generation"
         self._registrations = f"{prefix}/registrations/"
         self._replicas = f"{prefix}/replicas/"
         self._lease: int | None = None
@@ -42,10 +50,18 @@ class Etcd:
         for client in self._clients:
             client.session.close()
 
-    def revision(self) -> int | None:
-        """That of the last change, or None if this group has never written here."""
-        found = self._ask(lambda client: client.get(self._changed, metadata=True))
-        return int(found[0][1]["mod_revision"]) if found else None
+    def version(self) -> Version:
+        generation = revision = None
+        for value, about in self._ask(lambda client: client.get_prefix(self._version)):
+            if about["key"] == self._generation.encode():
+                generation = value
+            else:
+                revision = int(about["mod_revision"])
+        return Version(generation, revision)
+
+    def found(self) -> None:
+        """Begins a generation, unless another replica has."""
+        self._ask(lambda client: client.create(self._generation, secrets.token_hex(16)))
 
     def registrations(self) -> list[bytes]:
         return self._values(self._registrations)

@@ -12,7 +12,7 @@ from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.periodic import Periodic
 from kvconductor.registration import Registration, WorkerKey
 from kvconductor.registry import Registry
-from kvconductor.replicas.etcd import LEASE_SECS, TIMEOUT_SECS, Etcd
+from kvconductor.replicas.etcd import LEASE_SECS, TIMEOUT_SECS, Etcd, Version
 from kvconductor.replicas.handover import take_over
 from kvconductor.settings import Settings
 
@@ -32,7 +32,7 @@ class Group:
         self._lock = threading.Lock()  # over etcd and the registry together, so both see one order
         self._joined = False
         self.reachable = True
-        self._revision: int | None = None
+        self._followed: Version | None = None
         self._parsed: dict[bytes, Registration | None] = {}
         self._announce_at = 0.0
         for registration in settings.registrations:
@@ -111,7 +111,7 @@ class Group:
         random.shuffle(peers)
         if not (peers and take_over(self._settings, self._registry, peers, list(self._read().values()))):
             self._load_saved()
-        self._revision = None
+        self._followed = None
         self._follow()
         for registration in self._settings.registrations:
             self._etcd.write({registration.key: registration})
@@ -120,14 +120,15 @@ class Group:
         self._registry.readiness.start()
 
     def _follow(self) -> None:
-        revision = self._etcd.revision()
-        if revision is None:  # a new etcd, or one that has lost its data, must not empty the fleet
-            for key, registration in self._local().items():
-                self._etcd.write({key: registration})
-            self._etcd.write({})
-        elif revision == self._revision:
+        version = self._etcd.version()
+        if version == self._followed:
             return
+        # A new etcd, or one that has lost its data, must not empty the fleet, whoever wrote to it first.
+        if version.generation is None or version.generation != (self._followed or version).generation:
+            version = self._refill()
         wanted, local = self._read(), self._local()
+        if version.generation is None or self._etcd.version().generation != version.generation:
+            raise UnavailableError("etcd is unavailable (it has just lost its data)")
         for key, registration in wanted.items():
             member = self._registry.members.registered(registration)
             if member is None or member.restored or member.registration != registration:
@@ -137,7 +138,15 @@ class Group:
                     _log.error("%r rank %d is in etcd, but is not followed here: %s", *key, error)
         for key in local.keys() - wanted.keys():
             self._registry.loop.call(functools.partial(self._registry.remove, *key))
-        self._revision = revision
+        self._followed = version
+
+    def _refill(self) -> Version:
+        self._etcd.found()
+        version, present = self._etcd.version(), self._read()
+        for key, registration in self._local().items():
+            if key not in present:
+                self._etcd.write({key: registration})
+        return version
 
     def _local(self) -> dict[WorkerKey, Registration]:
         members = self._registry.members.all()
