@@ -3,7 +3,7 @@
 use kvconductor_core as core;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyIterator, PyList, PyMapping, PyString};
+use pyo3::types::{PyDict, PyIterator, PyList, PyMapping};
 
 use crate::errors::raise;
 
@@ -64,8 +64,8 @@ pub struct Matches(pub core::Matches);
 
 impl Matches {
     fn find(&self, key: &Bound<PyAny>) -> Option<&core::Match> {
-        let (instance, rank): (Bound<PyString>, u32) = key.extract().ok()?;
-        self.0.get(instance.to_str().ok()?, rank)
+        let (instance, rank): (&str, u32) = key.extract().ok()?;
+        self.0.get(instance, rank)
     }
 
     fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -1,6 +1,10 @@
 //! The answer to a query.
 
-use std::sync::Arc;
+use std::hash::BuildHasher;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
 
 /// One worker's answer. Ends are positions in blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,11 +45,13 @@ pub(crate) struct Instance {
 }
 
 /// A model's workers, seated in order of instance and rank.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub(crate) struct Roster {
     pub instances: Vec<Instance>,
     /// (instance, rank) by seat.
     pub seats: Vec<(u32, u32)>,
+    /// Made when first needed; a router looks up every worker.
+    by_worker: OnceLock<HashTable<u32>>,
 }
 
 impl Roster {
@@ -64,6 +70,18 @@ impl Roster {
             roster.seats.push((roster.instances.len() as u32 - 1, rank));
         }
         roster
+    }
+
+    fn seat(&self, worker: (&str, u32)) -> Option<u32> {
+        let hash = |worker: (&str, u32)| FixedState::default().hash_one(worker);
+        let by_worker = self.by_worker.get_or_init(|| {
+            let mut table = HashTable::with_capacity(self.seats.len());
+            for seat in 0..self.seats.len() as u32 {
+                table.insert_unique(hash(self.worker(seat)), seat, |&seat| hash(self.worker(seat)));
+            }
+            table
+        });
+        by_worker.find(hash(worker), |&seat| self.worker(seat) == worker).copied()
     }
 
     fn worker(&self, seat: u32) -> (&str, u32) {
@@ -90,7 +108,7 @@ impl Matches {
     }
 
     pub fn get(&self, instance: &str, rank: u32) -> Option<&Match> {
-        let row = self.rows.binary_search_by(|&(seat, _)| self.roster.worker(seat).cmp(&(instance, rank)));
+        let row = self.rows.binary_search_by_key(&self.roster.seat((instance, rank))?, |&(seat, _)| seat);
         row.ok().map(|row| &self.rows[row].1)
     }
 

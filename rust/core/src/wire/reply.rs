@@ -90,7 +90,7 @@ pub fn encode_error(error: &Error, format: Format) -> Vec<u8> {
 
 /// Once any worker matches, every instance is listed: coordinators do not route to one that is left out.
 fn write<W: Writer>(matches: &Matches, tenant: &str) -> Vec<u8> {
-    let Roster { instances, seats } = &*matches.roster;
+    let Roster { instances, seats, .. } = &*matches.roster;
     let listed = if matches.is_empty() { &[] } else { &instances[..] };
     let mut buffer = Vec::with_capacity(64 + 56 * listed.len() + 128 * matches.len());
     let out = &mut buffer;
