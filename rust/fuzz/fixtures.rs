@@ -47,7 +47,7 @@ pub fn fleet() -> Fleet {
 pub fn exercise(fleet: &Fleet) {
     let _ = fleet.query(&Query::new("m", Prompt::Tokens(&[1, 2, 3, 4, 5, 6, 7, 8])));
     fleet.model_status();
-    fleet.maintain(1 << 40);
+    fleet.maintain(1 << 40, || {});
 }
 
 /// The input as changes to a valid sample, if its first byte is odd; else the input itself.

@@ -60,7 +60,7 @@ impl Index for Ours {
         *now += 1000;
         ThreadClock::CURRENT.time(|| {
             self.fleet.apply(&events, *now);
-            self.fleet.maintain(*now);
+            self.fleet.maintain(*now, || {});
         })
     }
 

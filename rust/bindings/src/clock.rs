@@ -16,3 +16,14 @@ pub fn stopwatch() -> impl Fn() -> Duration {
     let start = Instant::now();
     move || start.elapsed()
 }
+
+/// Rests for as long as the work since the last rest took, so that a long sweep leaves the locks and a
+/// core to queries and events.
+pub fn half_pace() -> impl FnMut() {
+    const LONGEST_REST: Duration = Duration::from_millis(1);
+    let mut began = Instant::now();
+    move || {
+        std::thread::sleep(began.elapsed().min(LONGEST_REST));
+        began = Instant::now();
+    }
+}

@@ -10,7 +10,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use pythonize::pythonize;
 
-use crate::clock::{now, stopwatch};
+use crate::clock::{half_pace, now, stopwatch};
 use crate::errors::{argument, invalid, raise};
 use crate::integers;
 use crate::matches::Matches;
@@ -261,7 +261,7 @@ impl Index {
     }
 
     fn maintain(&self, py: Python) {
-        py.detach(|| self.0.maintain(now()));
+        py.detach(|| self.0.maintain(now(), half_pace()));
     }
 
     fn feed_status<'py>(&self, py: Python<'py>, feed: u64) -> PyResult<Object<'py>> {

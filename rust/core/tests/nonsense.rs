@@ -91,7 +91,7 @@ fn nothing_panics_snapshots_agree_and_everything_is_freed() {
                     rng.choice([Mark::Gap, Mark::Gap, Mark::Restarted, Mark::Away, Mark::Back]).unwrap(),
                     now,
                 ),
-                1..4 => fleet.maintain(now),
+                1..4 => fleet.maintain(now, || {}),
                 4 => {
                     let restored = Fleet::new(*fleet.config());
                     restored.restore(&fleet.save(b"")).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
@@ -109,7 +109,7 @@ fn nothing_panics_snapshots_agree_and_everything_is_freed() {
             assert!(!skipped.contains_key(&Skip::InternalError), "seed {seed}");
             fleet.mark(feed, Mark::Restarted, 600);
         }
-        (1..5).for_each(|round| fleet.maintain(600 + round * LIFETIME));
+        (1..5).for_each(|round| fleet.maintain(600 + round * LIFETIME, || {}));
         let tables = &fleet.model_status()[0].index.tables;
         assert!(tables.values().all(|&entries| entries == 0), "seed {seed}: {tables:?}");
     }

@@ -139,8 +139,9 @@ impl Fleet {
         self.models.read().iter().flat_map(of_tenant).collect()
     }
 
-    /// Expires and sweeps what is due, and drops models that nothing needs.
-    pub fn maintain(&self, now: Time) {
+    /// Expires and sweeps what is due, and drops models that nothing needs. No lock is held while `pause`
+    /// is called between two slices.
+    pub fn maintain(&self, now: Time, mut pause: impl FnMut()) {
         for (tenant, name, model) in self.all_models() {
             loop {
                 let mut directory = self.directory.lock();
@@ -153,6 +154,7 @@ impl Fleet {
                     break;
                 }
                 MutexGuard::unlock_fair(directory);
+                pause();
             }
         }
     }
