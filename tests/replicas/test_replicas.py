@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import random
 import signal
 import ssl
@@ -246,7 +247,8 @@ def test_killing_any_replica_or_etcd_fails_no_query_and_all_end_up_alike(etcd, p
 
         for client in clients:
             settle(client, *by_name.values())
-            assert [stream["complete"] for stream in client.streams()] == [True] * 3
+            streams = client.streams()
+            assert [stream["complete"] for stream in streams] == [True] * 3, json.dumps(streams)
             for name, engine in load.engines.items():
                 answers = [matched(client, tokens_of(path), name) for path in PROMPTS]
                 assert answers == [engine.truth(path) for path in PROMPTS]

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 _CONNECT_SECS = 2
 # For the subscriptions to reach the publishers, and the peer to apply what was sent before them.
-_OVERLAP_SECS = 0.25
+_OVERLAP_SECS = 1
 _DOWNLOAD_SECS = 60
 
 
