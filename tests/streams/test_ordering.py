@@ -223,3 +223,15 @@ def test_with_a_whole_buffer_the_core_gets_exactly_the_last_publishers_history(s
     since_restart = done[len(done) - done[::-1].index("restarted") :] if "restarted" in done else done
     assert [each for each in since_restart if each not in ("away", "back")] == list(range(sent))
     assert (bench.ordering.hidden, bench.open_request) == (False, None)
+
+
+def test_a_short_replay_does_not_overtake_live_batches_that_are_still_in_the_socket():
+    before = Bench(can_replay=False)
+    before.live(0, 1, 2)
+    bench = Bench(can_replay=True, position=before.ordering.position)
+    bench.ordering.connected()
+    bench.live(1)
+    for _ in range(ATTEMPTS):
+        bench.replay(5, 6)
+    bench.live(2, 3, 4, 5, 6)
+    assert bench.done() == [3, 4, 5, 6]

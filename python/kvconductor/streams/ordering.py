@@ -51,7 +51,7 @@ class Ordering:
         self.hidden = False
         self._sink = sink
         self._payload: bytes | None = None  # of `last`; hashed only when somebody asks
-        self._last_live = -1
+        self._last_live = self._live_when_connected = -1
         self._proven = True  # the publisher is the one that sent `last`
         self._mid_replay = False  # the core has the start of a replay whose end never came
         self._attempts = 0
@@ -64,6 +64,7 @@ class Ordering:
         return Position(self.last, self._digest if self._payload is None else _digest(self._payload))
 
     def connected(self) -> None:
+        self._live_when_connected = self._last_live
         if self.can_replay and not self.replaying:
             self._ask()
 
@@ -112,6 +113,9 @@ class Ordering:
         if number <= self.last:
             self.counters.duplicates += 1
             return
+        live_has_no_gap = self._proven and not self.held and self._last_live > self._live_when_connected
+        if number > self.last + 1 and live_has_no_gap:
+            return  # the replay has overtaken batches that are still in the socket
         if (number > self.last + 1 or not self._proven) and self._may_ask_again():
             self._ask()
             return
