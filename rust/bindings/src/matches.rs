@@ -90,7 +90,7 @@ impl Matches {
     }
 
     fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
-        PyList::new(py, self.0.iter().map(|(worker, _)| worker))?.try_iter()
+        PyList::new(py, self.0.iter().map(|(worker, _)| worker).collect::<Vec<_>>())?.try_iter()
     }
 
     fn __eq__(&self, other: &Bound<PyAny>) -> PyResult<bool> {

@@ -44,8 +44,9 @@ pub(crate) struct Instance {
     pub seats_end: u32,
 }
 
-/// A model's workers, seated in order of instance and rank.
+/// A model's workers, seated in order of instance and rank. Aligned away from its reference count.
 #[derive(Debug, Default)]
+#[repr(align(64))]
 pub(crate) struct Roster {
     pub instances: Vec<Instance>,
     /// (instance, rank) by seat.
@@ -90,29 +91,69 @@ impl Roster {
     }
 }
 
+/// Stands for no answer.
+pub(crate) const NONE: u32 = u32::MAX;
+
 /// The workers that match, in order of instance and rank.
 #[derive(Clone, Debug, Default)]
 pub struct Matches {
     pub(crate) roster: Arc<Roster>,
-    /// By ascending seat.
-    pub(crate) rows: Vec<(u32, Match)>,
+    /// Which of `answers` each seat has. It may be empty if they are.
+    pub(crate) by_seat: Vec<u32>,
+    /// Most workers hold just the common prefix, so neighbours share one answer.
+    pub(crate) answers: Vec<Match>,
 }
 
 impl Matches {
+    pub(crate) fn new(roster: Arc<Roster>) -> Self {
+        Self { roster, by_seat: Vec::new(), answers: Vec::new() }
+    }
+
+    /// Gives seats their answers. `answer` is asked only where a seat's key is not that of the one before.
+    #[inline]
+    pub(crate) fn fill<K: Copy + PartialEq>(
+        &mut self,
+        keys: impl Iterator<Item = (usize, K)>,
+        answer: impl Fn(K) -> Match,
+    ) {
+        self.by_seat.resize(self.roster.seats.len(), NONE);
+        let (by_seat, mut previous, mut number) = (&mut self.by_seat[..], None, NONE);
+        for (seat, key) in keys {
+            if previous != Some(key) {
+                let found = answer(key);
+                (previous, number) = (Some(key), NONE);
+                if found.matched_tokens > 0 || found.shared_end > 0 {
+                    number = self.answers.len() as u32;
+                    self.answers.push(found);
+                }
+            }
+            by_seat[seat] = number;
+        }
+    }
+
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.by_seat.iter().filter(|&&number| number != NONE).count()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.rows.is_empty()
+        self.answers.is_empty()
     }
 
     pub fn get(&self, instance: &str, rank: u32) -> Option<&Match> {
-        let row = self.rows.binary_search_by_key(&self.roster.seat((instance, rank))?, |&(seat, _)| seat);
-        row.ok().map(|row| &self.rows[row].1)
+        self.at(self.roster.seat((instance, rank))?)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = ((&str, u32), &Match)> {
-        self.rows.iter().map(|(seat, found)| (self.roster.worker(*seat), found))
+    pub(crate) fn at(&self, seat: u32) -> Option<&Match> {
+        self.answers.get(*self.by_seat.get(seat as usize)? as usize)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = ((&str, u32), &Match)> {
+        let seats = self.roster.seats.iter().zip(&self.by_seat);
+        seats.filter_map(|(&(instance, rank), &number)| {
+            Some((
+                (&*self.roster.instances[instance as usize].name, rank),
+                self.answers.get(number as usize)?,
+            ))
+        })
     }
 }

@@ -6,7 +6,7 @@
 const LINE: usize = 64;
 
 #[inline]
-fn prefetch_line(address: *const u8) {
+pub fn prefetch_line<T>(address: *const T) {
     // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -80,10 +80,12 @@ impl Fleet {
         hashed();
         let matches = model.index.read().find(query, shapes.into_iter().zip(paths.iter().map(AsRef::as_ref)));
         model.queries.fetch_add(1, Relaxed);
-        model.salted_queries.fetch_add((!query.cache_salt.is_empty()).into(), Relaxed);
+        if !query.cache_salt.is_empty() {
+            model.salted_queries.fetch_add(1, Relaxed);
+        }
         model
             .hit_queries
-            .fetch_add(matches.rows.iter().any(|(_, found)| found.matched_tokens > 0).into(), Relaxed);
+            .fetch_add(matches.answers.iter().any(|found| found.matched_tokens > 0).into(), Relaxed);
         Ok(matches)
     }
 }

@@ -106,12 +106,8 @@ impl Fleet {
             };
             let source =
                 Source { owner, feed: id, tier: feed.tier, complete: feed.is_complete_for_engine(), now };
-            let model = self.model_of(member);
-            // Later batches are most likely for the same model.
-            let index = model.index.read();
-            later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
-            drop(index);
-            let outcome = apply_engine_events(&model, source, events, batch, &mut tally);
+            let outcome =
+                apply_engine_events(self.model_of(member), source, (events, batch), later, &mut tally);
             notices.extend(outcome.resized.then_some(Notice::BlockSizeAdopted));
             if let Some(complete) = outcome.complete {
                 (feed.has_gap, feed.began_at_one) = (!complete, false);
@@ -137,16 +133,8 @@ impl Fleet {
             let member = directory.members.get(members.get(rank)?)?;
             let source =
                 Source { owner: member.worker?, feed: FeedId::HTTP, tier: Tier::Npu, complete: true, now };
-            Some(
-                apply_engine_events(
-                    &self.model_of(member),
-                    source,
-                    &batch.events,
-                    batch,
-                    &mut Tally::default(),
-                )
-                .applied,
-            )
+            let (model, events) = (self.model_of(member), (&batch.events[..], batch));
+            Some(apply_engine_events(model, source, events, &[], &mut Tally::default()).applied)
         };
         posted.by_rank.iter().filter_map(apply).sum()
     }
@@ -240,11 +228,13 @@ impl Fleet {
 fn apply_engine_events(
     model: &Model,
     mut source: Source,
-    events: &[Event],
-    batch: &Batch,
+    (events, batch): (&[Event], &Batch),
+    later: &[(FeedId, Batch)],
     tally: &mut Tally,
 ) -> Outcome {
     let outcome = model.change(|index| {
+        // Later batches are most likely for the same model.
+        later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
         let size = index.shape(source.owner).block_size;
         let mut outcome = Outcome::default();
         if index.learn(&source, batch) {

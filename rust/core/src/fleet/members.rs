@@ -61,7 +61,8 @@ impl Fleet {
         let model = models.entry(spec.tenant.clone()).or_default().entry(spec.model.clone());
         let model = model.or_insert_with(|| Model::new(Index::new(self.config))).clone();
         drop(models);
-        let mut member = Member { spec, options: Options::default(), worker: None, feeds: Vec::new() };
+        let (options, feeds) = Default::default();
+        let mut member = Member { spec, options, worker: None, feeds, model: model.clone().into() };
         if member.spec.role == MemberRole::Worker {
             member.seat(id, &model)?;
         }
@@ -132,7 +133,7 @@ impl Fleet {
     /// Makes a worker of a central pool whose stream turns out to be an engine's.
     pub(super) fn promote(&self, directory: &mut Directory, id: MemberId) -> Result<(), Error> {
         let member = directory.members.get_mut(&id).expect("a member outlives its feeds");
-        member.seat(id, &self.model_of(member))?;
+        member.seat(id, &self.model_of(member).clone())?;
         self.update(directory, id);
         Ok(())
     }
@@ -144,9 +145,8 @@ impl Fleet {
         if let Some(owner) = member.worker {
             let model = self.model_of(member);
             let mut index = model.index.write();
-            let worker = index.worker_mut(owner);
-            worker.options = member.options;
-            worker.host = feeds().find(|(_, feed)| feed.tier == Tier::Npu).and_then(|(_, feed)| feed.host);
+            let host = feeds().find(|(_, feed)| feed.tier == Tier::Npu).and_then(|(_, feed)| feed.host);
+            index.configure(owner, member.options, host);
             feeds().for_each(|(id, feed)| index.set_away(owner, id, feed.away));
         }
         self.in_every_model(|index| {

@@ -12,8 +12,8 @@ mod status;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockWriteGuard};
@@ -32,7 +32,7 @@ use crate::index::{Index, Options, Tally};
 use crate::tree::Owner;
 
 /// One registration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MemberId(pub u64);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,6 +42,8 @@ struct Member {
     /// None for a pool.
     worker: Option<Owner>,
     feeds: Vec<FeedId>,
+    #[serde(skip)]
+    model: OnceLock<Arc<Model>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,7 +69,7 @@ struct Counts {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Directory {
-    members: BTreeMap<MemberId, Member>,
+    members: HashMap<MemberId, Member>,
     feeds: HashMap<FeedId, Feed>,
     /// Members and feeds are numbered from 1, and no number is used twice.
     last_id: u64,
@@ -124,8 +126,8 @@ impl Fleet {
         self.models.read().get(tenant)?.get(name).cloned()
     }
 
-    fn model_of(&self, member: &Member) -> Arc<Model> {
-        self.model(&member.spec.tenant, &member.spec.model).expect("a model outlives its members")
+    fn model_of<'a>(&self, Member { spec, model, .. }: &'a Member) -> &'a Arc<Model> {
+        model.get_or_init(|| self.model(&spec.tenant, &spec.model).expect("a model outlives its members"))
     }
 
     /// (tenant, name, model)

@@ -156,7 +156,7 @@ impl QueryStats {
     /// Counts the best worker's match on each tier, misses included. Returns whether there is one.
     fn record_hits(&mut self, query: &Query, matches: &Matches) -> bool {
         let (mut blocks, mut best) = ([0; 4], &Match::default());
-        for (_, found) in &matches.rows {
+        for found in &matches.answers {
             let ends = [found.npu_end, found.cpu_end, found.disk_end, found.end()];
             blocks = std::array::from_fn(|tier| ends[tier].max(blocks[tier]));
             best = if found.matched_tokens > best.matched_tokens { found } else { best };

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Index, Worker};
+use super::{Index, Worker, Workers};
 use crate::config::Config;
 use crate::error::{Error, sound};
 use crate::ledger::{Ledger, LedgerImage};
@@ -15,7 +15,7 @@ use crate::tree::Owner;
 #[derive(Serialize, Deserialize)]
 pub struct IndexImage<'a> {
     ledger: LedgerImage,
-    workers: Cow<'a, [Option<Worker>]>,
+    workers: Cow<'a, Workers>,
     pools: Cow<'a, Pools>,
     pending: Cow<'a, Pending>,
     has_lower_tier: bool,
@@ -50,14 +50,13 @@ impl Index {
         let has_account = |(owner, worker): (Owner, &Worker)| {
             !owner.is_pool() && is_open(owner) && worker.groups.is_sound()
         };
-        sound(index.workers().all(has_account), "a worker has no account")?;
+        sound(index.workers.iter().all(has_account), "a worker has no account")?;
         sound(index.pools.iter().all(|(pool, _)| pool.is_pool() && is_open(pool)), "a pool has no account")?;
         Ok(index)
     }
 
     /// The worker that stands for a member.
     pub fn member_of(&self, owner: Owner) -> Option<u64> {
-        let worker = self.workers.get(owner.index())?.as_ref()?;
-        (owner == Owner::new(false, owner.index())).then_some(worker.member)
+        Some(self.workers.get(owner)?.member)
     }
 }

@@ -208,7 +208,7 @@ impl Index {
         paths: impl Iterator<Item = (Shape, &'a [ContentHash])>,
     ) -> Matches {
         let seating = self.seating();
-        let mut rows = Vec::new();
+        let mut matches = Matches::new(seating.roster.clone());
         for (shape, path) in paths {
             let trail = Trail::new(self, path);
             let Some(number) =
@@ -217,31 +217,23 @@ impl Index {
                 continue;
             };
             let scale = Scale::new(shape, query);
-            let device_ends = trail.device_ends(&self.ledger, self.workers.len());
-            let mut detailed = Vec::new();
+            let device_ends = trail.device_ends(&self.ledger, self.workers.bound());
+            let seats = seating.seats.iter().enumerate().filter(|(_, seat)| seat.1 as usize == number);
+            let seats = seats.map(|(seat, (owner, _))| (seat, owner.index()));
             if self.has_lower_tier || seating.any_hybrid {
-                detailed.resize(self.workers.len(), Match::default());
-                for (owner, worker) in self.workers().filter(|(_, worker)| worker.groups.shape == shape) {
-                    detailed[owner.index()] =
+                let mut answers = vec![Match::default(); self.workers.bound()];
+                for (owner, worker) in self.workers.iter().filter(|(_, worker)| worker.groups.shape == shape)
+                {
+                    answers[owner.index()] =
                         self.answer(&trail, owner, worker, device_ends[owner.index()] as usize, scale);
                 }
-            }
-            rows.reserve(seating.seats.len());
-            for (seat, (owner, _)) in (0..).zip(&seating.seats).filter(|(_, seat)| seat.1 as usize == number)
-            {
-                let found = detailed
-                    .get(owner.index())
-                    .copied()
-                    .unwrap_or_else(|| scale.on_device(device_ends[owner.index()] as usize));
-                if found.matched_tokens > 0 || found.shared_end > 0 {
-                    rows.push((seat, found));
-                }
+                matches.fill(seats.map(|(seat, owner)| (seat, &answers[owner])), Match::clone);
+            } else {
+                let ends = seats.map(|(seat, owner)| (seat, device_ends[owner] as usize));
+                matches.fill(ends, |end| scale.on_device(end));
             }
         }
-        if seating.shapes.len() > 1 {
-            rows.sort_by_key(|&(seat, _)| seat);
-        }
-        Matches { roster: seating.roster.clone(), rows }
+        matches
     }
 
     #[inline]
@@ -267,12 +259,5 @@ impl Index {
             found.shared_end = if u64::from(end) * scale.worth > found.matched_tokens { end } else { 0 };
         }
         found
-    }
-}
-
-impl Worker {
-    /// The pools that count towards its match.
-    pub(super) fn audiences(&self) -> impl Iterator<Item = Audience> {
-        self.host.map(Audience::Host).into_iter().chain([Audience::Member(self.member)])
     }
 }

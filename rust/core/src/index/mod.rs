@@ -11,66 +11,30 @@ mod status;
 mod store;
 mod trail;
 mod upkeep;
+mod workers;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use self::groups::Groups;
 pub use self::image::IndexImage;
 pub use self::naming::has_repeats;
 pub use self::status::{Holdings, IndexStatus};
 pub use self::upkeep::SLICE_BLOCKS;
 use self::upkeep::Upkeep;
+pub use self::workers::{Offload, Options};
+use self::workers::{Seating, Worker, Workers};
 use crate::config::{Config, Time};
 use crate::event::{Batch, EngineEvent, Event, FeedId, Medium, PoolEvent, Remove, Skip, Tier};
 use crate::hash::Shape;
 use crate::host::Host;
 use crate::ledger::{Ledger, Role};
 use crate::lower_tier::{Pending, Pools, Waiting};
-use crate::matches::Roster;
 use crate::tree::{Owner, Span, Stage};
 
 /// More requests for memory than this are not in flight at once anyway.
 const WARMED_EVENTS: usize = 16;
-
-/// Whose cache an engine's CPU and disk stores are about.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Offload {
-    /// The spelling of the medium tells.
-    #[default]
-    Auto,
-    Own,
-    Pool,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Options {
-    /// A clear empties the engine's own lower tiers too.
-    pub sglang: bool,
-    pub count_copies: bool,
-    pub offload: Offload,
-    pub restores_all_groups: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { sglang: false, count_copies: true, offload: Offload::Auto, restores_all_groups: false }
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Worker {
-    member: u64,
-    instance: Box<str>,
-    rank: u32,
-    pub host: Option<Host>,
-    pub options: Options,
-    groups: Groups,
-    waiting: Waiting,
-}
 
 /// Where events come from, and when.
 #[derive(Clone, Copy)]
@@ -110,21 +74,13 @@ impl Tally {
     }
 }
 
-/// What queries need to know of the workers; made again after they change.
-struct Seating {
-    roster: Arc<Roster>,
-    /// By seat: the worker, and which of the shapes it has.
-    seats: Vec<(Owner, u32)>,
-    shapes: Vec<Shape>,
-    any_hybrid: bool,
-}
-
+/// Aligned, so that readers who change the lock beside it do not take its first fields from each other.
 #[derive(Default)]
+#[repr(align(64))]
 pub struct Index {
     config: Config,
     ledger: Ledger,
-    /// By owner.
-    workers: Vec<Option<Worker>>,
+    workers: Workers,
     pub pools: Pools,
     pending: Pending,
     /// Pool blocks that met their engine event, by the pool's feed.
@@ -143,58 +99,24 @@ impl Index {
 
     pub fn add_worker(&mut self, member: u64, instance: &str, rank: u32, block_size: u32) -> Option<Owner> {
         let owner = self.ledger.open(false)?;
-        self.workers.resize_with(self.workers.len().max(owner.index() + 1), || None);
-        self.workers[owner.index()] = Some(Worker {
-            member,
-            instance: instance.into(),
-            rank,
-            host: None,
-            options: Options::default(),
-            groups: Groups::new(block_size),
-            waiting: Waiting::default(),
-        });
+        self.workers.set(owner, Some(Worker::new(member, instance, rank, block_size)));
         self.seating.take();
         Some(owner)
     }
 
     pub fn remove_worker(&mut self, owner: Owner) {
-        self.workers[owner.index()] = None;
+        self.workers.set(owner, None);
         self.ledger.close(owner);
         self.seating.take();
     }
 
-    fn worker(&self, owner: Owner) -> &Worker {
-        self.workers[owner.index()].as_ref().expect("an owner in use is a worker")
-    }
-
-    pub fn worker_mut(&mut self, owner: Owner) -> &mut Worker {
-        self.workers[owner.index()].as_mut().expect("an owner in use is a worker")
-    }
-
-    fn workers(&self) -> impl Iterator<Item = (Owner, &Worker)> {
-        self.workers
-            .iter()
-            .enumerate()
-            .filter_map(|(index, worker)| Some((Owner::new(false, index), worker.as_ref()?)))
+    pub fn configure(&mut self, owner: Owner, options: Options, host: Option<Host>) {
+        let worker = &mut self.workers[owner];
+        (worker.options, worker.host) = (options, host);
     }
 
     fn seating(&self) -> &Seating {
-        self.seating.get_or_init(|| {
-            let mut in_order: Vec<_> = self.workers().collect();
-            in_order.sort_unstable_by_key(|(_, worker)| (&worker.instance, worker.rank));
-            let (mut seats, mut shapes) = (Vec::new(), Vec::new());
-            for (owner, worker) in &in_order {
-                let shape =
-                    shapes.iter().position(|&shape| shape == worker.groups.shape).unwrap_or_else(|| {
-                        shapes.push(worker.groups.shape);
-                        shapes.len() - 1
-                    });
-                seats.push((*owner, shape as u32));
-            }
-            let any_hybrid = in_order.iter().any(|(_, worker)| worker.groups.sole().is_none());
-            let roster = Roster::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
-            Seating { roster: Arc::new(roster), seats, shapes, any_hybrid }
-        })
+        self.seating.get_or_init(|| Seating::new(&self.workers))
     }
 
     /// The ways in which the workers cut prompts.
@@ -203,14 +125,14 @@ impl Index {
     }
 
     pub fn shape(&self, owner: Owner) -> Shape {
-        self.worker(owner).groups.shape
+        self.workers[owner].groups.shape
     }
 
     /// Learns groups and block sizes from a whole batch, since a group's store may precede the one that
     /// places it. Returns whether blocks of another shape had to be dropped.
     pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
         let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
-        let groups = &mut self.worker_mut(source.owner).groups;
+        let groups = &mut self.workers[source.owner].groups;
         let shape = groups.shape;
         if !groups.learn(on_device) {
             return false;
@@ -221,7 +143,7 @@ impl Index {
         }
         let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
         self.ledger.recast(source.owner, |_| Role::Retired);
-        self.worker_mut(source.owner).waiting = Waiting::default();
+        self.workers[source.owner].waiting = Waiting::default();
         had_blocks
     }
 
@@ -232,9 +154,10 @@ impl Index {
             match event {
                 Event::Engine(EngineEvent::Store(store)) => {
                     store.parent.into_iter().for_each(|parent| tree.warm_block(parent, stage));
-                    if let Stage::Arrays = stage {
-                        tree.warm(&batch.names[store.names.clone()][..store.names.len().min(WARMED_EVENTS)]);
-                    }
+                    batch.names[store.names.clone()]
+                        .iter()
+                        .take(1)
+                        .for_each(|&name| tree.warm_new(name, stage));
                 }
                 Event::Engine(EngineEvent::Remove(Remove { names, .. }))
                 | Event::Pool(PoolEvent { names, .. }) => {
@@ -270,7 +193,7 @@ impl Index {
         for (owner, _) in std::mem::take(&mut self.pools).iter() {
             self.ledger.close(owner);
         }
-        self.workers.iter_mut().flatten().for_each(|worker| worker.waiting = Waiting::default());
+        self.workers.iter_mut().for_each(|(_, worker)| worker.waiting = Waiting::default());
         (self.pending, self.upkeep, self.seating, self.spare_spans) = Default::default();
     }
 }

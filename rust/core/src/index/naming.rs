@@ -153,8 +153,7 @@ impl Index {
         if holds.iter().any(|hold| hold.holder.owner() != owner && !hold.holder.owner().is_pool()) {
             holds.retain(|hold| hold.holder.owner() == owner);
         }
-        let worker = self.workers[owner.index()].as_mut().expect("an owner in use is a worker");
-        let orphan = worker.waiting.entry(name, edge, now);
+        let orphan = self.workers[owner].waiting.entry(name, edge, now);
         orphan.remember(now);
         for hold in &holds {
             let (holder, plane) = (hold.holder.owner(), self.ledger.plane(hold.holder));

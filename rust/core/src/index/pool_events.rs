@@ -82,7 +82,7 @@ impl Index {
 
     fn pool_store(&mut self, pool: Owner, tier: Tier, names: &[EngineHash], now: Time) {
         let mut rest = Names::new(names);
-        while let Some(next) = rest.next(&self.ledger, |name| self.ledger.agreed(name, |_| true)) {
+        while let Some(next) = rest.next(&self.ledger, |name, _| self.ledger.agreed(name, |_| true)) {
             match next {
                 Ok(span) => self.pool_hold(pool, tier, span, now),
                 Err(name) => self.pending.add(name, pool, tier, now),
@@ -97,7 +97,9 @@ impl Index {
             found += names.iter().filter(|&&name| self.pending.remove(name, pool, tier)).count();
         }
         let mut rest = Names::new(names);
-        while let Some(next) = rest.next(&self.ledger, |name| self.ledger.known_to(pool, name)) {
+        while let Some(next) =
+            rest.next(&self.ledger, |name, likely| self.ledger.known_near(pool, name, likely))
+        {
             found += next.map_or(0, |span| {
                 bits::count(self.ledger.evict(pool, span, |shelf| shelf.tier == tier, None, now))
             });

@@ -21,7 +21,7 @@ impl Index {
             plane.role.shelf().map_or(plane.role, |&shelf| Role::Cache(doubted(shelf)))
         });
         if !owner.is_pool() {
-            self.worker_mut(owner).waiting.reshelve(|shelf| Some(doubted(shelf)), now);
+            self.workers[owner].waiting.reshelve(|shelf| Some(doubted(shelf)), now);
         }
     }
 
@@ -34,7 +34,7 @@ impl Index {
             role => role,
         });
         let is_empty = self.ledger.account(owner).blocks(|plane| plane.role != Role::Retired) == 0;
-        let worker = self.worker_mut(owner);
+        let worker = &mut self.workers[owner];
         if !is_new_engine {
             return worker.waiting.reshelve(|shelf| (shelf.feed != feed).then_some(shelf), now);
         }
@@ -76,7 +76,7 @@ impl Index {
     /// Takes over another worker's names for the prefix, without which its removals could not be followed.
     fn borrow_prefix(&mut self, source: &Source, shelf: Shelf, end: Slot) {
         let spans = self.named_prefix(end);
-        let followed = self.worker(source.owner).groups.followed();
+        let followed = self.workers[source.owner].groups.followed();
         let full: Vec<_> = followed
             .filter(|(group, _)| group.attention == Attention::Full)
             .map(|(group, stride)| (group.index, stride))

@@ -5,7 +5,7 @@ use crate::bits;
 use crate::event::{Attention, FeedId, Remove, Skip, Tier};
 use crate::hash::EngineHash;
 use crate::ledger::{Known, Ledger, Role, Shelf};
-use crate::tree::{Span, Stage};
+use crate::tree::{LaneId, Span, Stage};
 
 /// How many of a worker's evictions stay known in a model that has shown no lower tier.
 const EVICTIONS_KEPT: usize = 4096;
@@ -16,26 +16,29 @@ const LOOKAHEAD: usize = 16;
 pub(super) struct Names<'a> {
     rest: &'a [EngineHash],
     warmed: usize,
+    likely: Option<LaneId>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(names: &'a [EngineHash]) -> Self {
-        Self { rest: names, warmed: 2 }
+        Self { rest: names, warmed: 2, likely: None }
     }
 
     /// The next stretch, or the next name if that is unknown.
     pub fn next(
         &mut self,
         ledger: &Ledger,
-        look_up: impl Fn(EngineHash) -> Option<Known>,
+        look_up: impl Fn(EngineHash, Option<LaneId>) -> Option<Known>,
     ) -> Option<Result<Span, EngineHash>> {
         let name = *self.rest.first()?;
-        let span = look_up(name).map(|known| ledger.tree.neighbours(known.slot, self.rest, known.mask));
+        let known = look_up(name, self.likely.take());
+        let span = known.map(|known| ledger.tree.neighbours(known.slot, self.rest, known.mask));
         let count = span.map_or(1, |span| bits::count(span.mask));
         self.rest = &self.rest[count..];
         self.warmed = self.warmed.saturating_sub(count);
-        if count > 1 {
-            ledger.tree.warm(&self.rest[..self.rest.len().min(1)]);
+        if let Some(span) = span.filter(|_| count > 1) {
+            self.likely = ledger.tree.lane_above(span).filter(|_| !self.rest.is_empty());
+            self.likely.inspect(|&lane| ledger.tree.warm_lane(lane, Stage::Run));
         } else if self.warmed == 0 {
             self.warmed = self.rest.len().min(LOOKAHEAD);
             for stage in Stage::PIPELINE.into_iter().rev() {
@@ -55,7 +58,7 @@ impl Index {
         tally: &mut Tally,
     ) -> Result<(), Skip> {
         let &Source { owner, now, .. } = source;
-        let worker = self.workers[owner.index()].as_mut().expect("an owner in use is a worker");
+        let worker = &mut self.workers[owner];
         let groups = &worker.groups;
         if let Some(group) = remove.group.and_then(|index| groups.find(index)) {
             groups.stride(group)?;
@@ -74,7 +77,9 @@ impl Index {
         };
         let counted = Some(source.feed).filter(|&feed| feed != FeedId::HTTP && worker.options.count_copies);
         let (mut rest, mut found) = (Names::new(names), 0);
-        while let Some(next) = rest.next(&self.ledger, |name| self.ledger.known_to(owner, name)) {
+        while let Some(next) =
+            rest.next(&self.ledger, |name, likely| self.ledger.known_near(owner, name, likely))
+        {
             found += match next {
                 Ok(span) => bits::count(self.ledger.evict(owner, span, chosen, counted, now)),
                 Err(name) => usize::from(worker.waiting.evict(name, chosen, counted, now)),
@@ -91,7 +96,7 @@ impl Index {
     /// The cleared blocks stay known as evicted ones do, until the next clear.
     pub(super) fn clear(&mut self, source: &Source, tier: Tier) {
         let every_tier =
-            tier == Tier::Npu && source.feed != FeedId::HTTP && self.worker(source.owner).options.sglang;
+            tier == Tier::Npu && source.feed != FeedId::HTTP && self.workers[source.owner].options.sglang;
         let is_cleared = |shelf: &Shelf| every_tier || shelf.tier == tier;
         let keeps_all = self.has_lower_tier;
         let cleared =
@@ -105,7 +110,7 @@ impl Index {
                 role => role,
             });
         }
-        self.worker_mut(source.owner)
+        self.workers[source.owner]
             .waiting
             .reshelve(|shelf| (!is_cleared(&shelf)).then_some(shelf), source.now);
     }

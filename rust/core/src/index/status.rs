@@ -66,7 +66,7 @@ impl Index {
             notes += Recollection::ALL.map(|kind| account.memory(kind).blocks()).iter().sum::<usize>();
             copies += account.planes.iter().map(|plane| plane.copies.iter().count()).sum::<usize>();
         }
-        for (_, worker) in self.workers() {
+        for (_, worker) in self.workers.iter() {
             status.workers += 1;
             status.waiting_blocks += worker.waiting.len();
             awaited += worker.waiting.awaited_parents();
@@ -92,7 +92,7 @@ impl Index {
             let is_unconfirmed = |plane: &Plane| plane.role.shelf().is_some() && plane.shown.is_none();
             holdings.unconfirmed_blocks += account.blocks(is_unconfirmed);
         }
-        holdings.waiting_blocks += worker.map_or(0, |owner| self.worker(owner).waiting.len());
+        holdings.waiting_blocks += worker.map_or(0, |owner| self.workers[owner].waiting.len());
     }
 
     pub fn joined_blocks(&self, feed: FeedId) -> u64 {
@@ -101,7 +101,7 @@ impl Index {
 
     /// Whether some group of the worker may lack blocks that its match counts.
     pub fn is_upper_bound(&self, owner: Owner) -> bool {
-        let worker = self.worker(owner);
+        let worker = &self.workers[owner];
         let reaches =
             |audience| audience == Audience::Shared || worker.audiences().any(|own| own == audience);
         let reaches_a_pool = || self.pools.iter().any(|(_, backend)| backend.audience().is_some_and(reaches));

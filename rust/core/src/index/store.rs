@@ -41,7 +41,7 @@ impl Index {
         tally: &mut Tally,
     ) -> Result<(), Skip> {
         let (owner, tier) = (source.owner, source.tier_of(store.medium));
-        let groups = &self.worker(owner).groups;
+        let groups = &self.workers[owner].groups;
         let group = store.group.or((tier == Tier::Npu).then(|| groups.lead()));
         let placing = groups.placing(store, group, tier == Tier::Npu)?;
         let is_full = group
@@ -81,7 +81,7 @@ impl Index {
     }
 
     fn claim(&self, source: &Source, store: &Store, shelf: Shelf) -> Claim {
-        let options = self.worker(source.owner).options;
+        let options = self.workers[source.owner].options;
         let on_stream = source.feed != FeedId::HTTP;
         let announces = match options.offload {
             Offload::Auto => store.medium.is_some_and(|medium| medium.announces),
@@ -112,7 +112,8 @@ impl Index {
             Anchor::Placed(_) => !chain.firm && has_repeats(chain.names),
             Anchor::Unknown => has_repeats(chain.names),
             Anchor::Waiting(parent) => {
-                has_repeats(chain.names) || self.worker(chain.owner).waiting.closes_cycle(parent, chain.names)
+                has_repeats(chain.names)
+                    || self.workers[chain.owner].waiting.closes_cycle(parent, chain.names)
             }
         };
         if is_cycle { Err(Skip::Cycle) } else { Ok(anchor) }
@@ -125,10 +126,7 @@ impl Index {
             let count = if let Some(known) = self.known_for(chain, name) {
                 bits::count(self.claim_known(chain, known, names).mask)
             } else {
-                self.worker_mut(chain.owner)
-                    .waiting
-                    .entry(name, None, chain.now)
-                    .claim(chain.claim, chain.now);
+                self.workers[chain.owner].waiting.entry(name, None, chain.now).claim(chain.claim, chain.now);
                 waiting += 1;
                 1
             };
@@ -178,7 +176,7 @@ impl Index {
     /// Whether a lower tier's word is the first on where a name stands.
     fn is_unplaced(&self, chain: &Chain, name: EngineHash) -> bool {
         self.known_for(chain, name).is_none()
-            && !self.worker(chain.owner).waiting.edge(name).is_some_and(|edge| edge.firm)
+            && !self.workers[chain.owner].waiting.edge(name).is_some_and(|edge| edge.firm)
     }
 
     fn wait(&mut self, chain: &Chain, anchor: Anchor) {
@@ -190,7 +188,7 @@ impl Index {
             Anchor::Waiting(parent) => Some(Edge { parent, content: chain.contents[0], firm: chain.firm }),
             _ => None,
         };
-        self.worker_mut(chain.owner).waiting.entry(name, edge, chain.now).claim(chain.claim, chain.now);
+        self.workers[chain.owner].waiting.entry(name, edge, chain.now).claim(chain.claim, chain.now);
     }
 
     fn claim_known(&mut self, chain: &Chain, known: Known, names: &[EngineHash]) -> Span {
@@ -239,20 +237,20 @@ impl Index {
 
     /// Places whatever waited for these blocks, which the worker has just come to know.
     pub(super) fn attach_waiting(&mut self, owner: Owner, spans: &[Span], now: Time) {
-        if self.worker(owner).waiting.is_empty() {
+        if self.workers[owner].waiting.is_empty() {
             return;
         }
         let mut parents: Vec<Slot> = spans.iter().flat_map(|span| span.slots()).collect();
         for &slot in &parents {
             let name = self.ledger.tree.name(slot);
-            if let Some(orphan) = self.worker_mut(owner).waiting.take(name) {
+            if let Some(orphan) = self.workers[owner].waiting.take(name) {
                 self.settle(owner, slot.span(), &orphan, now);
             }
         }
         let mut placed = Vec::new();
         while let Some(parent) = parents.pop() {
             let name = self.ledger.tree.name(parent);
-            for (name, orphan) in self.worker_mut(owner).waiting.take_children(name) {
+            for (name, orphan) in self.workers[owner].waiting.take_children(name) {
                 let is_wanted =
                     orphan.is_alive(now, &self.config) && self.ledger.known_to(owner, name).is_none();
                 let Some(edge) = orphan.edge.filter(|_| is_wanted) else { continue };
@@ -282,6 +280,6 @@ impl Index {
 
     /// Only an engine's own stream announces each physical copy, and only on the device.
     fn counts_copies(&self, owner: Owner, shelf: Shelf) -> bool {
-        shelf.tier == Tier::Npu && shelf.feed != FeedId::HTTP && self.worker(owner).options.count_copies
+        shelf.tier == Tier::Npu && shelf.feed != FeedId::HTTP && self.workers[owner].options.count_copies
     }
 }

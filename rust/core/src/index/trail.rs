@@ -107,16 +107,16 @@ impl<'a> Trail<'a> {
     pub fn device_ends(&self, ledger: &Ledger, workers: usize) -> Vec<u32> {
         let mut ends = vec![0; workers];
         for leg in &self.legs {
-            let (mut goes_on, mut previous, mut mask) = (false, usize::MAX, 0);
+            let (start, beyond) = (leg.start as u32, !bits::below(leg.len));
+            let (mut goes_on, mut previous, mut missing) = (false, usize::MAX, 0);
             for hold in leg.holds {
-                let owner = hold.holder.owner();
-                let Some(end) = ends.get_mut(owner.index()).filter(|_| !owner.is_pool()) else { break };
-                if *end as usize >= leg.start && ledger.plane(hold.holder).shown == Some(Tier::Npu) {
-                    mask = hold.mask | if previous == owner.index() { mask } else { 0 };
-                    previous = owner.index();
-                    let held = (mask.trailing_ones() as usize).min(leg.len);
-                    *end = (leg.start + held) as u32;
-                    goes_on |= held == leg.len;
+                let worker = hold.holder.owner().number();
+                let Some(end) = ends.get_mut(worker) else { break };
+                if *end >= start && ledger.is_shown_on_device(hold.holder) {
+                    missing = !hold.mask & if previous == worker { missing } else { u64::MAX };
+                    previous = worker;
+                    *end = start + (missing | beyond).trailing_zeros();
+                    goes_on |= missing & !beyond == 0;
                 }
             }
             if !goes_on {

@@ -84,7 +84,7 @@ impl Index {
 
     fn queues(&self) -> impl Iterator<Item = Queue> {
         let owned = |(owner, _)| [Queue::Cleared(owner), Queue::Evicted(owner), Queue::Announced(owner)];
-        let waiting = self.workers().map(|(owner, _)| Queue::Waiting(owner));
+        let waiting = self.workers.iter().map(|(owner, _)| Queue::Waiting(owner));
         self.ledger.accounts().flat_map(owned).chain(waiting).chain([Queue::Pending])
     }
 
@@ -103,7 +103,9 @@ impl Index {
             }
             Queue::Evicted(owner) => memory(owner, Recollection::Evicted),
             Queue::Announced(owner) => memory(owner, Recollection::Announced),
-            Queue::Waiting(owner) => (self.worker(owner).waiting.oldest(), self.worker(owner).waiting.len()),
+            Queue::Waiting(owner) => {
+                (self.workers[owner].waiting.oldest(), self.workers[owner].waiting.len())
+            }
             Queue::Pending => (self.pending.oldest(), self.pending.len()),
         }
     }
@@ -119,7 +121,7 @@ impl Index {
             }
             Queue::Evicted(owner) => self.ledger.forget_oldest(owner, Recollection::Evicted),
             Queue::Announced(owner) => self.ledger.forget_oldest(owner, Recollection::Announced),
-            Queue::Waiting(owner) => self.worker_mut(owner).waiting.drop_oldest(),
+            Queue::Waiting(owner) => self.workers[owner].waiting.drop_oldest(),
             Queue::Pending => self.pending.drop_oldest(),
         }
         before - self.queue_state(queue).1
@@ -158,15 +160,13 @@ impl Index {
         }
         let Some(first) = self.upkeep.next_worker.take() else { return false };
         let mut done = 0;
-        for (index, worker) in self.workers.iter_mut().enumerate().skip(first) {
+        for (owner, worker) in self.workers.iter_mut().skip_while(|(owner, _)| owner.index() < first) {
             if done >= SLICE_BLOCKS {
-                self.upkeep.next_worker = Some(index);
+                self.upkeep.next_worker = Some(owner.index());
                 return true;
             }
-            if let Some(worker) = worker {
-                done += worker.waiting.len();
-                worker.waiting.expire(now, &self.config);
-            }
+            done += worker.waiting.len();
+            worker.waiting.expire(now, &self.config);
         }
         self.close_empty_backends();
         true

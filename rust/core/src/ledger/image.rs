@@ -52,7 +52,11 @@ impl Ledger {
 
     pub fn load(image: LedgerImage, trees: &mut &[u8]) -> Result<Self, Error> {
         let accounts = [load_accounts(image.workers)?, load_accounts(image.pools)?];
-        let mut ledger = Self { tree: Tree::load(trees)?, accounts };
+        let mut ledger = Self { tree: Tree::load(trees)?, accounts, device_planes: Vec::new() };
+        let owners: Vec<_> = ledger.accounts().map(|(owner, _)| owner).collect();
+        for owner in owners {
+            ledger.update_shown(owner);
+        }
         ledger.count_holds()?;
         for (holder, name, count) in image.spare_copies {
             let known = ledger.has_plane(holder).then(|| ledger.known_to(holder.owner(), name)).flatten();
@@ -97,12 +101,11 @@ fn load_accounts(images: Vec<AccountImage>) -> Result<Vec<Account>, Error> {
     let load = |AccountImage { open, away, planes }| {
         sound(planes.len() <= Holder::PLANES, "an owner has too many planes")?;
         let planes = planes.into_iter().map(|role| Plane { role, ..Plane::default() }).collect();
-        let mut account = Account { planes, away, open, ..Account::default() };
+        let account = Account { planes, away, open, ..Account::default() };
         for (index, plane) in account.planes.iter().enumerate() {
             let repeats = matches!(plane.role, Role::Recalled(_)) && account.find(plane.role) != Some(index);
             sound(!repeats && (open || plane.role == Role::Retired), "a plane has an impossible role")?;
         }
-        account.update_shown();
         Ok(account)
     };
     images.into_iter().map(load).collect()

@@ -26,6 +26,8 @@ pub struct Ledger {
     pub tree: Tree,
     /// Of workers, and of pools.
     accounts: [Vec<Account>; 2],
+    /// By worker, which of its first 64 planes are shown on the device. A query asks that of every hold.
+    device_planes: Vec<u64>,
 }
 
 /// A name's slot, and the offsets of its lane that the same party knows.
@@ -135,12 +137,15 @@ impl Ledger {
 
     /// What a name means to a worker, who goes by its own events alone.
     pub fn known_to(&self, owner: Owner, name: EngineHash) -> Option<Known> {
-        let within = |scope| {
-            let slot = self.tree.find(name, scope)?;
-            self.known(slot, owned_by(self.tree.holds_beside(slot.lane()), owner).iter())
-        };
-        within(Scope::SHARED)
-            .or_else(|| self.tree.is_contested(name).then(|| within(Scope::private(owner)))?)
+        self.known_near(owner, name, None)
+    }
+
+    /// The same, and quicker if the name is in that lane.
+    pub fn known_near(&self, owner: Owner, name: EngineHash, likely: Option<LaneId>) -> Option<Known> {
+        let tree = &self.tree;
+        let known = |slot: Slot| self.known(slot, owned_by(tree.holds_beside(slot.lane()), owner).iter());
+        let private = || tree.is_contested(name).then(|| tree.find(name, Scope::private(owner)))?;
+        tree.find_near(name, likely).and_then(known).or_else(|| private().and_then(known))
     }
 
     /// What a name means to the chosen owners, unless workers disagree about it.

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Ledger;
 use super::copies::Copies;
 use super::memory::{Memory, Recollection};
+use crate::bits;
 use crate::config::Time;
 use crate::event::{FeedId, Tier};
 use crate::tree::{Holder, Owner};
@@ -63,14 +64,6 @@ pub struct Account {
 }
 
 impl Account {
-    pub(super) fn update_shown(&mut self) {
-        for plane in &mut self.planes {
-            let shelf =
-                plane.role.shelf().filter(|shelf| shelf.confirmed && !self.away.contains(&shelf.feed));
-            plane.shown = shelf.map(|shelf| shelf.tier);
-        }
-    }
-
     pub(super) fn find(&self, role: Role) -> Option<usize> {
         self.planes.iter().position(|plane| plane.role == role)
     }
@@ -151,16 +144,39 @@ impl Ledger {
         &mut self.account_mut(holder.owner()).planes[holder.plane()]
     }
 
+    /// The holder must be a worker's.
+    #[inline]
+    pub fn is_shown_on_device(&self, holder: Holder) -> bool {
+        match holder.plane() {
+            plane @ ..64 => bits::has(self.device_planes[holder.owner().number()], plane),
+            _ => self.plane(holder).shown == Some(Tier::Npu),
+        }
+    }
+
+    pub(super) fn update_shown(&mut self, owner: Owner) {
+        let Account { planes, away, .. } = self.account_mut(owner);
+        let mut on_device = 0;
+        for (at, plane) in (0..).zip(planes) {
+            let shelf = plane.role.shelf().filter(|shelf| shelf.confirmed && !away.contains(&shelf.feed));
+            plane.shown = shelf.map(|shelf| shelf.tier);
+            on_device |= u64::from(plane.shown == Some(Tier::Npu)).unbounded_shl(at);
+        }
+        if !owner.is_pool() {
+            self.device_planes.resize(self.accounts[0].len(), 0);
+            self.device_planes[owner.index()] = on_device;
+        }
+    }
+
     /// The owner's plane of this role, made if need be.
     pub fn holder(&mut self, owner: Owner, role: Role) -> Holder {
-        let account = self.account_mut(owner);
-        let plane = account.find(role).unwrap_or_else(|| {
+        let plane = self.account(owner).find(role).unwrap_or_else(|| {
+            let account = self.account_mut(owner);
             let is_free = |plane: &Plane| plane.role == Role::Retired && plane.blocks == 0;
             let free = account.planes.iter().position(is_free).unwrap_or(account.planes.len());
             assert!(free < Holder::PLANES, "an owner has too many planes");
             account.planes.resize_with(account.planes.len().max(free + 1), Plane::default);
             account.planes[free].role = role;
-            account.update_shown();
+            self.update_shown(owner);
             free
         });
         Holder::new(owner, plane)
@@ -180,7 +196,8 @@ impl Ledger {
             plane.role = if plane.blocks == 0 { Role::Retired } else { role };
             plane.copies = Copies::default();
         }
-        account.update_shown();
+        self.update_shown(owner);
+        let account = self.account(owner);
         let stale =
             (0..account.planes.len()).filter(|&at| account.planes[at].blocks > 0 && account.is_stale(at));
         if account.planes.len() > CROWDED_PLANES && stale.count() > CROWDED_PLANES {
@@ -196,6 +213,6 @@ impl Ledger {
         let account = self.account_mut(owner);
         account.away.retain(|&other| other != feed);
         account.away.extend(away.then_some(feed));
-        account.update_shown();
+        self.update_shown(owner);
     }
 }

@@ -91,6 +91,11 @@ impl Owner {
         self.0 as usize >= Self::LIMIT
     }
 
+    /// A worker's index, and for a pool more than any worker's.
+    pub fn number(self) -> usize {
+        self.0 as usize
+    }
+
     pub fn index(self) -> usize {
         self.0 as usize % Self::LIMIT
     }

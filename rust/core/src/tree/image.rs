@@ -101,7 +101,7 @@ impl Tree {
         let (scope, [first], parent) = (Scope(take_u32(bytes)?), take(bytes)?, EngineHash(take_u64(bytes)?));
         let names = take_hashes(bytes, EngineHash)?;
         sound(usize::from(first) + names.len() <= self.runs[run].contents.len(), "a lane outruns its run")?;
-        Ok(self.lanes.add(Lane { names, parent, listed: 0, run, scope, first }))
+        Ok(self.lanes.add(Lane { names, parent, listed: 0, run, above: 0, scope, first }))
     }
 
     fn load_holds(&mut self, lanes: &[LaneId], bytes: &mut &[u8]) -> Result<(), Error> {

@@ -1,13 +1,14 @@
 //! Engine hashes: giving blocks their names, and finding blocks by name.
 
-use smallvec::SmallVec;
-
 use super::ids::RUN_BLOCKS;
 use super::runs::Stretch;
-use super::table::spread;
+use super::table::{Key, Table};
 use super::{LaneId, Position, RunId, Scope, Slot, Span, Tree, common_prefix, extend, truncate};
 use crate::bits;
 use crate::hash::{ContentHash, EngineHash};
+
+/// About as many cache misses as a core keeps in flight.
+const WARMED_NAMES: usize = 16;
 
 /// A chain of names beside a run: each is the parent of the next.
 #[derive(Default)]
@@ -18,6 +19,8 @@ pub(super) struct Lane {
     /// The offsets whose names are in the table.
     pub listed: u64,
     pub run: RunId,
+    /// The lane that had the parent's name when this one was made. Only a hint.
+    pub above: LaneId,
     pub scope: Scope,
     /// The offset of the first name.
     pub first: u8,
@@ -28,9 +31,17 @@ impl Lane {
         &self.names[offset - usize::from(self.first)..]
     }
 
-    /// What the table knows the names at these offsets by.
-    fn keys(&self, mask: u64) -> SmallVec<[u64; RUN_BLOCKS]> {
-        bits::each(mask).map(|offset| spread(self.from(offset)[0].0, self.scope.0)).collect()
+    /// Fills in what the table knows the names at these offsets by, and asks for their buckets.
+    #[inline]
+    fn warm_keys(&self, mask: u64, table: &Table, keys: &mut [Key; RUN_BLOCKS]) {
+        for offset in bits::each(mask) {
+            keys[offset] = Key::new(self.names[offset - usize::from(self.first)].0, self.scope.0);
+            table.warm(keys[offset]);
+        }
+    }
+
+    fn has(&self, slot: Slot, name: EngineHash, scope: Scope) -> bool {
+        self.scope == scope && self.from(slot.offset())[0] == name
     }
 
     fn trim(&mut self) {
@@ -43,8 +54,24 @@ pub struct Clash;
 
 impl Tree {
     pub fn find(&self, name: EngineHash, scope: Scope) -> Option<Slot> {
-        let is_it = |slot| self.lanes[Slot(slot).lane()].scope == scope && self.name(Slot(slot)) == name;
-        self.names.find(spread(name.0, scope.0), is_it).map(Slot)
+        let is_it = |slot| self.lanes[Slot(slot).lane()].has(Slot(slot), name, scope);
+        self.names.find(Key::new(name.0, scope.0), is_it).map(Slot)
+    }
+
+    /// As `find` in the shared scope, but first tries the lane that is likely to have the name.
+    pub fn find_near(&self, name: EngineHash, likely: Option<LaneId>) -> Option<Slot> {
+        let within = |id| {
+            let lane = &self.lanes[id];
+            let offset = usize::from(lane.first) + lane.names.iter().rposition(|&held| held == name)?;
+            (lane.scope == Scope::SHARED && bits::has(lane.listed, offset)).then(|| Slot::new(id, offset))
+        };
+        likely.and_then(within).or_else(|| self.find(name, Scope::SHARED))
+    }
+
+    /// Where an eviction is likely to go on, if it has come up to the start of this span's lane.
+    pub fn lane_above(&self, span: Span) -> Option<LaneId> {
+        let lane = &self.lanes[span.lane];
+        bits::has(span.mask, lane.first.into()).then_some(lane.above)
     }
 
     pub fn is_contested(&self, name: EngineHash) -> bool {
@@ -124,8 +151,11 @@ impl Tree {
         let mut previous = spans.last().map(|span| span.last()).or(parent);
         while !names.is_empty() {
             let after = previous.map_or(Position::ROOT, |slot| self.position(slot));
-            let Stretch { start, len } =
-                self.follow(after, contents).unwrap_or_else(|| self.grow(after, contents));
+            let Stretch { start, len } = self.follow(after, contents).unwrap_or_else(|| {
+                // New blocks have new names, whose buckets can be on their way while the run is made.
+                names.iter().take(WARMED_NAMES).for_each(|name| self.names.warm(Key::new(name.0, scope.0)));
+                self.grow(after, contents)
+            });
 
             let mut named = 0;
             while named < len {
@@ -168,6 +198,7 @@ impl Tree {
             let parent = previous.map(|slot| self.name(slot)).unwrap_or_default();
             Some(self.lanes.add(Lane {
                 parent,
+                above: previous.map_or(0, Slot::lane),
                 run: at.run(),
                 scope,
                 first: at.offset() as u8,
@@ -199,25 +230,19 @@ impl Tree {
     pub(super) fn list(&mut self, span: Span) -> usize {
         let (lanes, contested) = (&self.lanes, &mut self.contested);
         let lane = &lanes[span.lane];
-        let keys = lane.keys(span.mask);
-        let mut rest = span.mask;
-        self.names.visit(&keys, |table, at| {
-            let offset = rest.trailing_zeros() as usize;
-            let is_it = |other| {
-                let other = (&lanes[Slot(other).lane()], Slot(other).offset());
-                other.0.scope == lane.scope && other.0.from(other.1)[0] == lane.from(offset)[0]
-            };
-            if table.find(keys[at], is_it).is_some() {
-                return false;
-            }
-            table.insert(keys[at], Slot::new(span.lane, offset).0);
-            if lane.scope != Scope::SHARED {
+        let (table, mut keys) = (&mut self.names, [Key::default(); RUN_BLOCKS]);
+        lane.warm_keys(span.mask, table, &mut keys);
+        bits::each(span.mask).for_each(|offset| table.warm_entry(keys[offset], true));
+        let is_taken = |&offset: &usize| {
+            let is_it = |other| lanes[Slot(other).lane()].has(Slot(other), lane.from(offset)[0], lane.scope);
+            !table.insert(keys[offset], Slot::new(span.lane, offset).0, is_it)
+        };
+        let stopped_at = bits::each(span.mask).find(is_taken).unwrap_or(RUN_BLOCKS);
+        if lane.scope != Scope::SHARED {
+            for offset in bits::each(span.mask & bits::below(stopped_at)) {
                 *contested.entry(lane.from(offset)[0]).or_default() += 1;
             }
-            rest &= rest - 1;
-            true
-        });
-        let stopped_at = rest.trailing_zeros() as usize;
+        }
         self.lanes[span.lane].listed |= span.mask & bits::below(stopped_at);
         stopped_at
     }
@@ -235,9 +260,11 @@ impl Tree {
         if unheld == 0 {
             return;
         }
-        let (keys, mut slots) = (lane.keys(unheld), span.within(unheld).slots());
-        self.names
-            .visit(&keys, |table, at| slots.next().inspect(|slot| table.remove(keys[at], slot.0)).is_some());
+        let mut keys = [Key::default(); RUN_BLOCKS];
+        lane.warm_keys(unheld, &self.names, &mut keys);
+        for offset in bits::each(unheld) {
+            self.names.remove(keys[offset], Slot::new(span.lane, offset).0);
+        }
         if lane.scope != Scope::SHARED {
             for offset in bits::each(unheld) {
                 let places = self.contested.entry(lane.from(offset)[0]);

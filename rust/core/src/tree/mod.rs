@@ -14,6 +14,7 @@ mod ids;
 mod image;
 mod lanes;
 mod runs;
+mod shard;
 mod table;
 mod warming;
 
@@ -51,7 +52,7 @@ impl Tree {
 
 /// Appends with little slack: most of the index's memory is in these vectors.
 fn extend<T: Copy>(items: &mut Vec<T>, more: &[T]) {
-    items.reserve_exact((items.len() + more.len()).next_multiple_of(4) - items.len());
+    items.reserve_exact((items.len() + more.len()).next_multiple_of(8) - items.len());
     items.extend_from_slice(more);
 }
 

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::ids::RUN_BLOCKS;
-use super::table::spread;
+use super::table::Key;
 use super::{Hold, Position, RunId, Tree, common_prefix, extend, truncate};
 use crate::bits;
 use crate::hash::ContentHash;
@@ -137,7 +137,7 @@ impl Tree {
         let is_it = |child| self.runs[child].parent == after && self.runs[child].contents[0] == first;
         let child = match only_child {
             Some(only) => Some(only).filter(|&only| is_it(only)),
-            None => self.branches.find(spread(first.0, after.0), is_it),
+            None => self.branches.find(Key::new(first.0, after.0), is_it),
         }?;
         let run = &self.runs[child];
         prefetch(&run.contents[..]);
@@ -176,7 +176,7 @@ impl Tree {
         };
         extend(&mut run.contents, contents);
         let id = self.runs.add(run);
-        self.branches.insert(spread(contents[0].0, parent.0), id);
+        self.branches.insert(Key::new(contents[0].0, parent.0), id, |_| false);
         if parent != Position::ROOT {
             let above = &mut self.runs[parent.run()];
             above.forks |= 1 << parent.offset();
@@ -206,7 +206,7 @@ impl Tree {
                 return truncate(&mut run.contents, bits::end(needed));
             }
             let run = self.runs.remove(id);
-            self.branches.remove(spread(run.contents[0].0, run.parent.0), id);
+            self.branches.remove(Key::new(run.contents[0].0, run.parent.0), id);
             if run.parent == Position::ROOT {
                 return;
             }

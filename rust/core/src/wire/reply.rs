@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::msgpack::{Fault, Reader};
 use crate::error::Error;
-use crate::matches::{Match, Matches, Roster};
+use crate::matches::{Match, Matches, NONE, Roster};
 
 const INFALLIBLE: &str = "a vector takes any write";
 
@@ -97,26 +97,28 @@ fn write<W: Writer>(matches: &Matches, tenant: &str) -> Vec<u8> {
     W::open(out, 1);
     W::key(out, tenant, false);
     W::open(out, listed.len());
-    let mut rows = &matches.rows[..];
-    let mut previous = (None, 0..0);
+    let (mut first, mut previous) = (0, (NONE, 0..0));
     for instance in listed {
-        let own;
-        (own, rows) = rows.split_at(rows.iter().take_while(|(seat, _)| *seat < instance.seats_end).count());
+        let own = std::mem::replace(&mut first, instance.seats_end)..instance.seats_end;
+        let found = own.clone().filter_map(|seat| matches.at(seat));
+        let (count, longest) =
+            found.fold((0, 0), |(count, most), one| (count + 1, one.matched_tokens.max(most)));
         W::key(out, &instance.name, instance.plain);
         W::open(out, 2);
         W::key(out, "longest_matched", true);
-        W::number(out, own.iter().map(|(_, found)| found.matched_tokens).max().unwrap_or_default());
+        W::number(out, longest);
         W::key(out, "DP", true);
-        W::open(out, own.len());
-        for (seat, found) in own {
-            W::key(out, itoa::Buffer::new().format(seats[*seat as usize].1), true);
-            // Most workers hold just the common prefix, and so have the same answer.
-            if previous.0 == Some(found) {
+        W::open(out, count);
+        for seat in own.map(|seat| seat as usize) {
+            let number = matches.by_seat[seat];
+            let Some(found) = matches.answers.get(number as usize) else { continue };
+            W::key(out, itoa::Buffer::new().format(seats[seat].1), true);
+            if previous.0 == number {
                 out.extend_from_within(previous.1.clone());
             } else {
                 let start = out.len();
                 write_match::<W>(out, found);
-                previous = (Some(found), start..out.len());
+                previous = (number, start..out.len());
             }
         }
         W::close(out);
@@ -152,8 +154,9 @@ pub fn decode_matches(reply: &[u8]) -> Result<Matches, Error> {
         .map_err(|_| Error::Invalid("the reply is not that of a query".into()))?;
     rows.sort_by_key(|&(worker, _)| worker);
     rows.dedup_by_key(|&mut (worker, _)| worker);
-    let roster = Arc::new(Roster::new(rows.iter().map(|&(worker, _)| worker)));
-    Ok(Matches { roster, rows: (0..).zip(rows).map(|(seat, (_, found))| (seat, found)).collect() })
+    let mut matches = Matches::new(Arc::new(Roster::new(rows.iter().map(|&(worker, _)| worker))));
+    matches.fill(rows.iter().map(|(_, found)| found).enumerate(), Match::clone);
+    Ok(matches)
 }
 
 type Row<'a> = ((&'a str, u32), Match);
