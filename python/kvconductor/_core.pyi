@@ -1,17 +1,20 @@
 """The Rust core. Every method is thread-safe, and none waits for a lock while it holds the GIL."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, final, overload, type_check_only
 
 from typing_extensions import Buffer
 
 __all__ = [
+    "Candidates",
     "EventBatch",
     "Index",
     "InvalidInputError",
     "LimitExceededError",
+    "Load",
     "Match",
     "Matches",
+    "Rule",
     "SnapshotError",
     "UnknownModelError",
     "__version__",
@@ -25,6 +28,7 @@ __version__: str
 
 _T = TypeVar("_T")
 _Integers: TypeAlias = Sequence[int] | Buffer
+_Worker: TypeAlias = tuple[str, int]
 _Tier: TypeAlias = Literal["npu", "cpu", "disk"]
 _Role: TypeAlias = Literal["worker", "node_pool", "central_pool"]
 
@@ -84,10 +88,52 @@ class Matches(Mapping[tuple[str, int], Match]):
     def get(self, key: tuple[str, int], /) -> Match | None: ...
     @overload
     def get(self, key: tuple[str, int], default: _T, /) -> Match | _T: ...
-    def credited_tokens(
-        self, workers: Iterable[tuple[str, int]], npu: float, cpu: float, disk: float
-    ) -> list[int]:
-        """Each worker's matched tokens, weighted by the tier that serves them; 0 if it has no match."""
+
+@final
+class Load:
+    """What a router has booked on one worker."""
+
+    def __new__(cls, requests: int = 0, active_tokens: int = 0, queued_tokens: int = 0) -> Self: ...
+    def __getnewargs__(self) -> tuple[int, int, int]: ...
+    @property
+    def requests(self) -> int:
+        """Leases that are open."""
+    @property
+    def active_tokens(self) -> int:
+        """Their prompt tokens."""
+    @property
+    def queued_tokens(self) -> int:
+        """The uncached prompt tokens of those that have not had their first frame."""
+
+@final
+class Rule:
+    """A built-in policy's score, by its name or as `{"affinity": settings}`."""
+
+    def __new__(cls, rule: str | Mapping[str, Any]) -> Self: ...
+    def __call__(self, prompt: int, hits: Sequence[int], loads: Sequence[Load]) -> list[float]: ...
+
+@final
+class Candidates:
+    """The workers that a router chooses among. For one thread at a time."""
+
+    def __new__(cls) -> Self: ...
+    def replace(self, workers: Sequence[_Worker]) -> None:
+        """A worker keeps its bookings, even if it is away for a while."""
+    def loads(self) -> dict[_Worker, Load]: ...
+    def book(self, worker: _Worker, requests: int, active_tokens: int, queued_tokens: int) -> None:
+        """Adds to its load."""
+    def choose(
+        self,
+        policy: tuple[Callable[[int, list[int], list[Load]], Iterable[Any]], Sequence[float]],
+        prompt: int,
+        matches: Matches | None,
+        expected: Sequence[tuple[_Worker, int]],
+        excluded: Sequence[_Worker],
+    ) -> tuple[_Worker, int] | None:
+        """The worker with the lowest score and its credited hit, unless none is left. It goes last in turn.
+
+        `expected` are tokens that a worker is about to have on its device, whatever `matches` say.
+        """
 
 @final
 class EventBatch:

@@ -31,7 +31,7 @@ _FEED_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unk
 CENTRAL_BACKENDS = ("mooncake", "memcache")
 _TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
 _MAX_IPC_PATH_BYTES = 107  # sockaddr_un
-_MAX_U32 = 2**32 - 1
+MAX_U32 = 2**32 - 1
 
 
 def _checked_url(url: str) -> str:
@@ -53,7 +53,7 @@ def _checked_url(url: str) -> str:
 
 # A length constraint also makes pydantic refuse lone surrogates, which no reply could carry.
 Name: TypeAlias = Annotated[str, Field(min_length=1)]
-Rank: TypeAlias = Annotated[int, Field(ge=0, le=_MAX_U32)]
+Rank: TypeAlias = Annotated[int, Field(ge=0, le=MAX_U32)]
 _Text: TypeAlias = Annotated[str, Field(min_length=0)]
 _Url: TypeAlias = Annotated[_Text, AfterValidator(_checked_url)]
 
@@ -92,7 +92,7 @@ class Registration(WorkerName):
 
     engine_type: _Text = Field(alias="type", description="`vLLM` or `SGLang`.")
     model: Name = Field(alias="modelname", description="The name that queries use.")
-    block_size: int = Field(ge=1, le=_MAX_U32, description="Tokens a block, until the events say otherwise.")
+    block_size: int = Field(ge=1, le=MAX_U32, description="Tokens a block, until the events say otherwise.")
     tenant_id: Name = "default"
     store_backend: _Text = Field(default="Mooncake", description="`Mooncake`, `Memcache` or `YuanRong`.")
     endpoints: dict[_Text, _Url] = Field(

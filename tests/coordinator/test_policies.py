@@ -1,5 +1,6 @@
 import pytest
 
+from kvconductor import InvalidInputError
 from kvconductor.config import AffinityConfig
 from kvconductor.coordinator import Load, Policy, policies
 
@@ -62,3 +63,24 @@ def test_each_block_is_credited_once_at_its_best_tier(fleet, credits, expected):
 def test_a_plain_function_is_a_policy(fleet):
     router = fleet.router(policy=lambda prompt, hits, loads: [-load.requests for load in loads])
     assert {router.route(fleet.fresh(8)).worker for _ in range(5)} == {fleet.workers[0]}
+
+
+def test_scores_may_be_anything_that_compares(fleet):
+    router = fleet.router(policy=lambda prompt, hits, loads: [(load.requests, 0) for load in loads])
+    assert [router.route(fleet.fresh(8)).worker for _ in range(8)] == 2 * fleet.workers
+
+
+def test_a_policy_may_look_at_its_router(fleet):
+    def busiest(prompt, hits, loads):
+        return [-load.requests for load in router.loads().values()]
+
+    router = fleet.router(policy=busiest)
+    assert {router.route(fleet.fresh(8)).worker for _ in range(5)} == {fleet.workers[0]}
+
+
+@pytest.mark.parametrize("count", [0, 3, 5])
+def test_a_policy_must_score_every_worker(fleet, count):
+    router = fleet.router(policy=lambda prompt, hits, loads: [0] * count)
+    with pytest.raises(InvalidInputError, match=f"policy: gave {count} scores for 4 workers"):
+        router.route(fleet.fresh(8))
+    assert set(map(repr, router.loads().values())) == {"Load(requests=0, active_tokens=0, queued_tokens=0)"}

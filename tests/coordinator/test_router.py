@@ -251,8 +251,9 @@ def test_bad_options_are_named(conductor, options):
         Router(conductor, "m", **options)
 
 
-def test_bad_tokens_book_nothing(fleet):
+@pytest.mark.parametrize("bad", [{"token_ids": ["one"]}, {"exclude": W1}, {"exclude": [("w1", -1)]}])
+def test_bad_arguments_book_nothing(fleet, bad):
     router = fleet.router()
-    with pytest.raises(InvalidInputError, match="token_ids"):
-        router.route(["one"])
+    with pytest.raises(InvalidInputError, match=next(iter(bad))):
+        router.route(**{"token_ids": A, **bad})
     assert router.loads() == dict.fromkeys(WORKERS, Load())

@@ -1,9 +1,10 @@
 """What a coordinator needs besides a conductor: registering its fleet, and choosing a worker."""
 
+from kvconductor._core import Load
 from kvconductor.coordinator import policies
 from kvconductor.coordinator.fleet import Endpoint, Instance, registrations_for
 from kvconductor.coordinator.leases import Lease
-from kvconductor.coordinator.policies import Load, Policy
+from kvconductor.coordinator.policies import Policy
 from kvconductor.coordinator.registrar import FleetRegistrar, Reconciliation
 from kvconductor.coordinator.router import AsyncRouter, Router
 from kvconductor.coordinator.stats import RouterStats

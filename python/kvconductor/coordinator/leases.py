@@ -7,21 +7,21 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Literal, Self
 
-from kvconductor._core import Matches
+from kvconductor._core import Candidates, Matches
 from kvconductor.coordinator.frames import Frame, cached_tokens
-from kvconductor.coordinator.policies import Load
 from kvconductor.coordinator.stats import RouterStats
 from kvconductor.errors import InvalidInputError
 from kvconductor.registration import WorkerKey
 
 
 class Ledger:
-    """Open leases, soonest to expire first. Its methods need `lock`."""
+    """The candidates and their open leases, soonest to expire first. All of it needs `lock`."""
 
     def __init__(self, lease_secs: float, clock: Callable[[], float]) -> None:
         self.lock = threading.RLock()
         self.clock = clock
         self.stats = RouterStats()
+        self.candidates = Candidates()
         self._lease_secs = lease_secs
         self._deadlines: OrderedDict[Lease, float] = OrderedDict()
 
@@ -63,7 +63,6 @@ class Lease:
         self,
         ledger: Ledger,
         worker: WorkerKey,
-        load: Load,
         matches: Matches | None,
         *,
         prompt_tokens: int,
@@ -76,12 +75,9 @@ class Lease:
         self.confirmed_tokens = 0 if match is None else match.matched_tokens
         self.predicted_tokens = max(self.confirmed_tokens, remembered_tokens)
         self._ledger = ledger
-        self._load = load
         self._prompt_tokens = prompt_tokens
         self._queued_tokens = queued_tokens
-        load.requests += 1
-        load.active_tokens += prompt_tokens
-        load.queued_tokens += queued_tokens
+        ledger.candidates.book(worker, 1, prompt_tokens, queued_tokens)
         ledger.open(self)
 
     def __enter__(self) -> Self:
@@ -114,9 +110,9 @@ class Lease:
         with self._ledger.lock:
             if self._ledger.close(self):
                 self._leave_queue()
-                self._load.requests -= 1
-                self._load.active_tokens -= self._prompt_tokens
+                self._ledger.candidates.book(self.worker, -1, -self._prompt_tokens, 0)
 
     def _leave_queue(self) -> None:
-        self._load.queued_tokens -= self._queued_tokens
-        self._queued_tokens = 0
+        if self._queued_tokens:
+            self._ledger.candidates.book(self.worker, 0, 0, -self._queued_tokens)
+            self._queued_tokens = 0

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
-from operator import attrgetter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from kvconductor._core import Matches, pack_tokens
+from kvconductor._core import Load, Matches, pack_tokens
 from kvconductor.coordinator import policies
 from kvconductor.coordinator.leases import Lease, Ledger
-from kvconductor.coordinator.policies import Load, Policy, Score
+from kvconductor.coordinator.policies import Policy, Score
 from kvconductor.coordinator.recent import RecentChoices
 from kvconductor.coordinator.stats import RouterStats
 from kvconductor.errors import InvalidInputError, UnavailableError, UnknownModelError
 from kvconductor.queries import Integers, Media, on_host
-from kvconductor.registration import WorkerKey
+from kvconductor.registration import MAX_U32, WorkerKey
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -35,15 +32,6 @@ _Conductor = TypeVar("_Conductor", bound="Conductor | Client | AsyncClient")
 # A conductor that has just restarted knows no model until the fleet is registered again.
 _NO_ANSWER = (UnavailableError, UnknownModelError)
 _SECS_BETWEEN_WARNINGS = 60
-
-
-@dataclass(slots=True)
-class _Candidate(Load):
-    turn: int = 0
-    """When it was last chosen."""
-
-
-_turn_of = attrgetter("turn")
 
 
 class _Router(Generic[_Conductor]):
@@ -81,34 +69,19 @@ class _Router(Generic[_Conductor]):
         self._ledger = Ledger(lease_secs, clock)
         self._recent = RecentChoices(memory_secs)
         self._quiet_until = -math.inf
-        self._turns = itertools.count()
-        self._candidates: dict[WorkerKey, _Candidate] = {}
-        # Two columns in the order of turns, so that the first of equal scores has waited longest.
-        self._workers: list[WorkerKey] = []
-        self._loads: list[_Candidate] = []
-        self._departed: dict[WorkerKey, _Candidate] = {}
         self.set_workers(workers)
 
     def set_workers(self, workers: Iterable[WorkerKey]) -> None:
         """Replaces the candidates. A worker keeps its bookings, even if it is away for a while."""
-        keys = dict.fromkeys(map(_worker_key, workers))
+        keys = _worker_keys("workers", workers)
         with self._ledger.lock:
-            known = self._departed | self._candidates
-            self._candidates = {
-                key: known.pop(key) if key in known else _Candidate(turn=next(self._turns)) for key in keys
-            }
-            self._departed = {key: load for key, load in known.items() if load.requests}
-            self._workers = sorted(keys, key=lambda key: self._candidates[key].turn)
-            self._loads = [self._candidates[key] for key in self._workers]
+            self._ledger.candidates.replace(keys)
 
     def loads(self) -> dict[WorkerKey, Load]:
         """A copy of what is booked on each candidate."""
         with self._ledger.lock:
             self._ledger.expire(self._ledger.clock())
-            return {
-                key: Load(load.requests, load.active_tokens, load.queued_tokens)
-                for key, load in self._candidates.items()
-            }
+            return self._ledger.candidates.loads()
 
     def stats(self) -> RouterStats:
         with self._ledger.lock:
@@ -137,34 +110,19 @@ class _Router(Generic[_Conductor]):
     def _book(
         self, prompt: bytes, identity: str, matches: Matches | None, exclude: Collection[WorkerKey]
     ) -> Lease:
-        length = len(prompt) // 4
-        ledger = self._ledger
+        length, ledger, excluded = len(prompt) // 4, self._ledger, _worker_keys("exclude", exclude)
         with ledger.lock:
             now = ledger.clock()
             ledger.expire(now)
-            workers, loads = self._workers, self._loads
-            if exclude:
-                workers = [worker for worker in workers if worker not in exclude]
-                loads = [self._candidates[worker] for worker in workers]
-            if not workers:
-                raise UnavailableError(f"there is no worker to choose for {self._model}")
-
             remembered: dict[WorkerKey, int] = {}
-            if matches is None:
-                hits = [0] * len(workers)
-            else:
-                hits = matches.credited_tokens(workers, *self._policy.credits)
+            if matches is not None:
                 for worker, shared in self._recent.shared_tokens(identity, prompt, now).items():
-                    if worker in self._candidates and worker not in exclude:
-                        usable = min(shared, length - 1)
-                        remembered[worker] = usable = usable - usable % (self._block_size or 1)
-                        at = bisect_left(loads, self._candidates[worker].turn, key=_turn_of)
-                        hits[at] = max(hits[at], round(usable * self._policy.credits[0]))
-
-            scores = self._policy.score(length, hits, loads)
-            chosen = scores.index(min(scores))
-            worker, load = workers[chosen], loads[chosen]
-            self._move_last(load)
+                    usable = min(shared, length - 1)
+                    remembered[worker] = usable - usable % (self._block_size or 1)
+            choice = ledger.candidates.choose(self._policy, length, matches, [*remembered.items()], excluded)
+            if choice is None:
+                raise UnavailableError(f"there is no worker to choose for {self._model}")
+            worker, hit = choice
             if length:
                 self._recent.add(identity, prompt, worker, now)
             ledger.stats.requests += 1
@@ -172,18 +130,11 @@ class _Router(Generic[_Conductor]):
             return Lease(
                 ledger,
                 worker,
-                load,
                 matches,
                 prompt_tokens=length,
-                queued_tokens=max(0, length - hits[chosen]),
+                queued_tokens=max(0, length - hit),
                 remembered_tokens=remembered.get(worker, 0),
             )
-
-    def _move_last(self, load: _Candidate) -> None:
-        at = bisect_left(self._loads, load.turn, key=_turn_of)
-        self._workers.append(self._workers.pop(at))
-        self._loads.append(self._loads.pop(at))
-        load.turn = next(self._turns)
 
 
 class Router(_Router["Conductor | Client"]):
@@ -232,8 +183,12 @@ class AsyncRouter(_Router["AsyncClient"]):
         return self._book(prompt, repr(identity), matches, exclude)
 
 
-def _worker_key(worker: object) -> WorkerKey:
-    match worker:
-        case [str(instance_id), int(dp_rank)]:
-            return instance_id, dp_rank
-    raise InvalidInputError(f"workers: expected (instance id, DP rank) pairs, got {worker!r}")
+def _worker_keys(field: str, workers: Iterable[object]) -> list[WorkerKey]:
+    keys = []
+    for worker in workers:
+        match worker:
+            case [str(instance_id), int(dp_rank)] if 0 <= dp_rank <= MAX_U32:
+                keys.append((instance_id, dp_rank))
+            case _:
+                raise InvalidInputError(f"{field}: expected (instance id, DP rank) pairs, got {worker!r}")
+    return keys

@@ -5,8 +5,14 @@ mod errors;
 mod index;
 mod integers;
 mod matches;
+mod routing;
 
 use pyo3::prelude::*;
+
+/// A flat struct as Python would show it.
+fn as_call(fields: &impl std::fmt::Debug) -> String {
+    format!("{fields:?}").replace(": ", "=").replace(" { ", "(").replace(" }", ")")
+}
 
 #[pymodule(name = "_core", gil_used = true)]
 mod core_module {
@@ -20,6 +26,8 @@ mod core_module {
     use crate::integers::{block_hashes, pack_hashes, pack_tokens};
     #[pymodule_export]
     use crate::matches::{Match, Matches, decode_matches};
+    #[pymodule_export]
+    use crate::routing::{Candidates, Load, Rule};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

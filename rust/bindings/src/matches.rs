@@ -54,8 +54,7 @@ impl Match {
     }
 
     fn __repr__(&self) -> String {
-        let fields = format!("{:?}", self.0).replace(": ", "=").replace(", shared_end=0", "");
-        fields.replace(" { ", "(").replace(" }", ")")
+        crate::as_call(&self.0).replace(", shared_end=0", "")
     }
 }
 
@@ -118,13 +117,6 @@ impl Matches {
 
     fn items<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         self.to_dict(py)?.call_method0("items")
-    }
-
-    fn credited_tokens(&self, workers: &Bound<PyAny>, npu: f64, cpu: f64, disk: f64) -> PyResult<Vec<u64>> {
-        let credit = |worker: PyResult<_>| {
-            Ok(self.find(&worker?).map_or(0, |found| found.credited_tokens([npu, cpu, disk])))
-        };
-        workers.try_iter()?.map(credit).collect()
     }
 }
 

@@ -18,6 +18,7 @@ mod lower_tier;
 mod matches;
 mod prefetch;
 mod query;
+pub mod routing;
 mod tree;
 pub mod wire;
 

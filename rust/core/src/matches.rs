@@ -26,12 +26,12 @@ impl Match {
     }
 
     /// The matched tokens, each weighted by the tier that serves it: device, CPU, disk.
-    pub fn credited_tokens(&self, [npu, cpu, disk]: [f64; 3]) -> u64 {
+    pub(crate) fn credited_tokens(&self, [npu, cpu, disk]: [f64; 3]) -> f64 {
         // Taken from the ends, because overlapping counts would credit a block twice.
         let on_cpu = self.cpu_blocks.min(self.cpu_end.saturating_sub(self.npu_end));
         let on_disk = self.end() - self.npu_end - on_cpu;
         let blocks = f64::from(self.npu_end) * npu + f64::from(on_cpu) * cpu + f64::from(on_disk) * disk;
-        (blocks * (self.matched_tokens as f64 / f64::from(self.end().max(1)))).round_ties_even() as u64
+        (blocks * (self.matched_tokens as f64 / f64::from(self.end().max(1)))).round_ties_even()
     }
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct Roster {
     pub instances: Vec<Instance>,
     /// (instance, rank) by seat.
     pub seats: Vec<(u32, u32)>,
-    /// Made when first needed; a router looks up every worker.
+    /// Made when first needed.
     by_worker: OnceLock<HashTable<u32>>,
 }
 
