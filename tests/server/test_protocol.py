@@ -8,7 +8,17 @@ import pytest
 
 from kvconductor.server.protocol import MAX_HEAD_BYTES
 from kvconductor.server.runner import create_server
-from tests.server.wire import RawConnection, ask, head, longest, query, registration, request, store
+from tests.server.wire import (
+    MAX_BODY_BYTES,
+    RawConnection,
+    ask,
+    head,
+    longest,
+    query,
+    registration,
+    request,
+    store,
+)
 from tests.support import A, B, C, X, wait_until
 
 LONG_TAIL = X * 100_000
@@ -145,3 +155,38 @@ def test_silent_connections_are_closed_and_busy_ones_kept(conductor):
                 assert closed.result()
         finally:
             server.should_exit = True
+
+
+def test_a_head_that_differs_from_the_usual_one_is_read_anew(connection):
+    usual = request(query(A + B))
+    for other, status in [
+        (usual.replace(b"/query", b"/guery"), 404),
+        (usual.replace(b"application/json", b"application/msgpack"), 400),
+        (request(query(A + B), "Origin: http://example.invalid"), 403),
+        (head("Content-Type: application/json", "Content-Length: 0"), 400),
+        (head("Content-Type: application/json", f"Content-Length: {MAX_BODY_BYTES + 1}"), 413),
+    ]:
+        for _ in range(2):
+            connection.send(usual)
+            assert matched(connection) == 8
+        connection.send(other)
+        assert connection.reply()[0] == status
+
+
+@pytest.mark.parametrize("length", ["", "+1", "1_0", "1 1", "9" * 30, "1\r\nContent-Length: 1"])
+def test_the_usual_head_with_a_bad_length_is_refused(connection, length):
+    connection.send(request(query(A)))
+    assert matched(connection) == 4
+    connection.send(head("Content-Type: application/json", f"Content-Length: {length}") + b"{}" * 8)
+    assert connection.reply() == (400, {"error": "the request is not valid HTTP/1.1"})
+
+
+def test_a_body_that_looks_like_the_usual_request_stays_a_body(connection, http):
+    usual = request(query(A))
+    for line in ("POST /query HTTP/1.1", "POST /events HTTP/1.1"):
+        connection.send(usual)
+        assert matched(connection) == 4
+        connection.send(head("Content-Type: application/json", f"Content-Length: {len(usual)}", line=line))
+        http.get("/health")  # the server has now read the head
+        connection.send(usual)
+        assert connection.reply()[0] == 400

@@ -1,8 +1,9 @@
 """uvicorn's HTTP protocol, with a shortcut for plain queries.
 
 ASGI costs a short query several times what the index does. So a query that is next in line on its
-connection, states its length and passes the guard is answered from the parser's callbacks. Every other
-request, unusual and refused queries included, takes uvicorn's own path to the application.
+connection, states its length and passes the guard is answered from the parser's callbacks, and those like
+it that follow need no parser. Every other request, unusual and refused queries included, takes uvicorn's own
+path to the application.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from kvconductor.server.guards import Guard
+from kvconductor.server.heads import QueryHead, UsualHead
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,9 @@ class QueryProtocol(HttpToolsProtocol):
     def __init__(self, shortcut: Shortcut, **uvicorn_arguments: Any) -> None:
         self._shortcut = shortcut
         self._uvicorn_arguments = uvicorn_arguments
-        self._query: tuple[bool, bytes, bytes, bytes] | None = None
+        self._query: QueryHead | None = None
+        self._usual: UsualHead | None = None  # unless the application has had a request since
+        self._parsing = False  # the parser is in the middle of a request
         self._body = b""  # if it came in one piece
         self._buffer: bytearray | None = None
         self._buffered = 0
@@ -77,14 +81,19 @@ class QueryProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard = True
-        if self._missing_bytes:
-            # The parser would only copy the rest of a long body.
+        usual = None if self._query or self._parsing or not self._can_write else self._usual
+        if usual and (stripped := usual.strip_from(data)):
+            self._query, (self._missing_bytes, data) = usual.head, stripped
+        if self._missing_bytes and data:
+            # The parser would only copy it.
             body, data = data[: self._missing_bytes], data[self._missing_bytes :]
             self.on_body(body)
-            if self._missing_bytes:
-                return
-            self.on_message_complete()
-            self._reset_parser()
+            if not self._missing_bytes:
+                if self._parsing:
+                    self._reset_parser()
+                self.on_message_complete()
+        if not data:
+            return
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -96,13 +105,17 @@ class QueryProtocol(HttpToolsProtocol):
         self.url = b""
         self.headers = []
         self._head_bytes = 0
+        self._parsing = True
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        parser = self.parser
+        parser, guard = self.parser, self._shortcut.guard
         raw_path, _, query_string = self.url.partition(b"?")
         path = _QUERY_PATHS.get(raw_path)
-        headers = dict(self.headers)
+        headers = {name.lower(): value.rstrip(b" \t") for name, value in self.headers}
         if (
             path is not None
             and parser.get_method() == b"POST"
@@ -111,14 +124,16 @@ class QueryProtocol(HttpToolsProtocol):
             and b"upgrade" not in headers
             and self._can_write
             and (self.cycle is None or self.cycle.response_complete)
-            and self._shortcut.guard.check(path, headers) is None
+            and guard.check(path, headers) is None
         ):
             content_type, accept = headers.get(b"content-type", b""), headers.get(b"accept", b"")
-            self._query = (path != "/query", content_type, query_string, accept)
+            self._query = QueryHead(path != "/query", content_type, query_string, accept)
             self._missing_bytes = int(headers[b"content-length"])
             self._keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+            if self._usual is None and self._keep_alive:
+                self._usual = UsualHead(self._query, self.url, self.headers, guard.max_body_bytes)
             return
-        url, header_list = self.url, self.headers
+        url, header_list, self._usual = self.url, self.headers, None
         if self.flow is None:
             self._start_asgi()
         super().on_message_begin()
@@ -145,6 +160,7 @@ class QueryProtocol(HttpToolsProtocol):
             memoryview(self._buffer)[start : self._buffered] = body  # a bytearray would copy it twice
 
     def on_message_complete(self) -> None:
+        self._parsing = False
         if self._query is None:
             super().on_message_complete()
             return
