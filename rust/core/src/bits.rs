@@ -1,4 +1,4 @@
-//! Sets of offsets within a run, as 64-bit masks.
+//! Sets of offsets below 64, as masks: within a run, or within a window of bytes.
 
 /// The offsets below `end`, which may be 64.
 pub fn below(end: usize) -> u64 {

@@ -197,6 +197,18 @@ impl Batch {
         self.events.push(Event::Engine(EngineEvent::Remove(Remove { names, ..*remove })));
     }
 
+    pub(crate) fn items(&self) -> usize {
+        self.events.len() + self.names.len() + self.contents.len() + self.skipped.len()
+    }
+
+    pub(crate) fn emptied(mut self) -> Self {
+        self.events.clear();
+        self.names.clear();
+        self.contents.clear();
+        self.skipped.clear();
+        Self { engine_events: 0, pool_events: 0, ..self }
+    }
+
     pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {
         self.events.iter().filter_map(|event| match event {
             Event::Engine(EngineEvent::Store(store)) => Some(store),

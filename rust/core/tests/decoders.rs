@@ -21,6 +21,15 @@ fn integers() -> impl Strategy<Value = Vec<i64>> {
     prop::collection::vec(prop_oneof![60 => digits, 1 => any_width], 0..300)
 }
 
+/// Integers whose own bytes look like MessagePack's markers.
+fn lookalikes() -> impl Strategy<Value = Vec<i64>> {
+    let bytes = prop::collection::vec(prop::sample::select(&[0x01, 0xcc, 0xcd, 0xce, 0xcf][..]), 1..=4);
+    prop::collection::vec(
+        bytes.prop_map(|bytes| bytes.iter().fold(0, |value, byte| value << 8 | byte)),
+        0..300,
+    )
+}
+
 fn json(field: &str, values: &[i64], separator: &str) -> String {
     let items: Vec<_> = values.iter().map(i64::to_string).collect();
     format!(r#"{{"{field}": [{}], "other": [1,2,3], "model": "m"}}"#, items.join(separator))
@@ -58,7 +67,7 @@ proptest! {
     }
 
     #[test]
-    fn msgpack_integers_are_read_at_any_width(values in integers()) {
+    fn msgpack_integers_are_read_at_any_width(values in prop_oneof![integers(), lookalikes()]) {
         let body = rmp_serde::to_vec(&("m", 16, &values)).unwrap();
         prop_assert_eq!(decode(&body, "application/msgpack", false, &Config::default()), Ok(low_words(&values)));
         prop_assert!(decode(&body[..body.len() - 1], "application/msgpack", false, &Config::default()).is_err());

@@ -12,7 +12,7 @@ use crate::config::Time;
 use crate::event::{Batch, EngineEvent, Event, FeedId, PoolAction, PoolEvent, Skip, Tier};
 use crate::index::{SLICE_BLOCKS, Source, Tally};
 use crate::tree::Stage;
-use crate::wire::{BatchDecoder, PostedBatch};
+use crate::wire::PostedBatch;
 
 /// What happened to a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -54,10 +54,12 @@ impl Fleet {
         payloads: impl IntoIterator<Item = (FeedId, &'a [u8])>,
         now: Time,
     ) -> Vec<(FeedId, Notice)> {
-        let mut decoder = BatchDecoder::new(self.config);
+        let mut decoder = self.decoder.lock();
         let batches: Vec<_> =
             payloads.into_iter().map(|(feed, payload)| (feed, decoder.decode(payload))).collect();
-        self.apply(&batches, now)
+        let notices = self.apply(&batches, now);
+        decoder.recycle(batches.into_iter().map(|(_, batch)| batch));
+        notices
     }
 
     pub fn apply(&self, batches: &[(FeedId, Batch)], now: Time) -> Vec<(FeedId, Notice)> {

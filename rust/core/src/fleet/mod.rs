@@ -30,6 +30,7 @@ use crate::event::{FeedId, Skip, Tier};
 use crate::host::Host;
 use crate::index::{Index, Options, Tally};
 use crate::tree::Owner;
+use crate::wire::BatchDecoder;
 
 /// One registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,6 +91,7 @@ type Models = BTreeMap<String, BTreeMap<String, Arc<Model>>>;
 
 pub struct Fleet {
     config: Config,
+    decoder: Mutex<BatchDecoder>,
     directory: Mutex<Directory>,
     models: RwLock<Models>,
     stats: Mutex<QueryStats>,
@@ -115,7 +117,14 @@ impl Model {
 
 impl Fleet {
     pub fn new(config: Config) -> Self {
-        Self { config, directory: Mutex::default(), models: RwLock::default(), stats: Mutex::default() }
+        let decoder = Mutex::new(BatchDecoder::new(config));
+        Self {
+            config,
+            decoder,
+            directory: Mutex::default(),
+            models: RwLock::default(),
+            stats: Mutex::default(),
+        }
     }
 
     pub fn config(&self) -> &Config {

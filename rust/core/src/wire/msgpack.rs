@@ -1,6 +1,9 @@
 //! A MessagePack reader that borrows from its input, and reads token arrays without a branch per token.
 
 use rmp::Marker;
+use wide::u8x16;
+
+use crate::bits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -182,19 +185,12 @@ impl<'a> Reader<'a> {
     }
 
     /// Fills `tokens` while the values are unsigned and of at most 32 bits, and returns how many that was.
-    ///
-    /// Widths follow no pattern, so branching on them is slow, and so is working out each in turn. Instead
-    /// every byte is taken for a marker, all at once, and the true ones are then followed by one load each.
     #[inline]
     fn small_unsigned(&mut self, tokens: &mut [u32]) -> usize {
         let mut done = 0;
         while let Some(window) = self.rest.first_chunk::<{ WINDOW + 8 }>().filter(|_| done < tokens.len()) {
-            let next: [u8; WINDOW] = std::array::from_fn(|at| {
-                let extra = |marker, bytes| if window[at] == marker { bytes } else { 0 };
-                at as u8 + 1 + (extra(0xcc, 1) | extra(0xcd, 2) | extra(0xce, 4))
-            });
-            let mut at = 0;
-            while let (Some(&following), Some(token)) = (next.get(at), tokens.get_mut(done)) {
+            let mut end = 0;
+            for (at, token) in bits::each(starts(&window[..WINDOW])).zip(&mut tokens[done..]) {
                 let word = u64::from_be_bytes(
                     *window[at..].first_chunk().expect("a window has eight bytes to spare"),
                 );
@@ -204,15 +200,38 @@ impl<'a> Reader<'a> {
                     return done;
                 }
                 *token = word.rotate_left(bits) as u32 & mask;
-                (at, done) = (following.into(), done + 1);
+                (end, done) = (at + bits as usize / 8, done + 1);
             }
-            self.rest = &self.rest[at..];
+            self.rest = &self.rest[end..];
         }
         done
     }
 }
 
 const WINDOW: usize = 64;
+
+/// Where the values of a window begin, as far as they are small unsigned integers.
+///
+/// Widths follow no pattern, so branching on them is slow, and so is working out each in turn. Instead every
+/// byte that looks like a marker is taken for one. The first that lies within a value is none, and so on.
+#[inline]
+fn starts(window: &[u8]) -> u64 {
+    let find = |marker| {
+        let parts =
+            window.as_chunks().0.iter().map(|&part| u8x16::from_array(part).simd_eq(u8x16::splat(marker)));
+        parts.rev().fold(0, |mask, equal| mask << 16 | u64::from(equal.to_bitmask()))
+    };
+    let (one, two, four) = (find(0xcc), find(0xcd), find(0xce));
+    let mut markers = one | two | four;
+    loop {
+        let (longer, longest) = ((two | four) & markers, four & markers);
+        let within = markers << 1 | longer << 2 | longest << 3 | longest << 4;
+        match markers & within {
+            0 => return !within,
+            doubtful => markers ^= 1 << doubtful.trailing_zeros(),
+        }
+    }
+}
 
 /// The length of a small unsigned integer with its marker, and the mask of its value.
 #[derive(Clone, Copy)]

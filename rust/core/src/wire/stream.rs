@@ -10,9 +10,15 @@ use crate::event::{
 use crate::hash::{ContentHash, EngineHash, Shape};
 use crate::index::SLICE_BLOCKS;
 
+/// Most batches are small, and allocating their arrays would cost as much as filling them.
+const SPARE_BATCHES: usize = 128;
+const SPARE_ITEMS: usize = 400;
+const SPARE_TOKENS: usize = 1 << 16;
+
 pub struct BatchDecoder {
     config: Config,
     batch: Batch,
+    spare: Vec<Batch>,
     arrays: Arrays,
     /// One EAGLE block's tokens.
     block: Vec<u32>,
@@ -20,13 +26,29 @@ pub struct BatchDecoder {
 
 impl BatchDecoder {
     pub fn new(config: Config) -> Self {
-        Self { config, batch: Batch::default(), arrays: Arrays::default(), block: Vec::new() }
+        Self {
+            config,
+            batch: Batch::default(),
+            spare: Vec::new(),
+            arrays: Arrays::default(),
+            block: Vec::new(),
+        }
     }
 
     pub fn decode(&mut self, payload: &[u8]) -> Batch {
+        self.batch = self.spare.pop().unwrap_or_default();
         let read = self.read_batch(&mut Reader::new(payload));
         let batch = std::mem::take(&mut self.batch);
         if read.is_ok() { batch } else { Batch { skipped: vec![Skip::UndecodableBatch], ..Batch::default() } }
+    }
+
+    /// Keeps the memory of the small ones for later batches.
+    pub fn recycle(&mut self, batches: impl Iterator<Item = Batch>) {
+        let small = batches.filter(|batch| batch.items() <= SPARE_ITEMS);
+        self.spare.extend(small.take(SPARE_BATCHES - self.spare.len()).map(Batch::emptied));
+        if self.arrays.tokens.capacity() + self.arrays.names.capacity() > SPARE_TOKENS {
+            (self.arrays, self.block) = Default::default();
+        }
     }
 
     fn read_batch(&mut self, reader: &mut Reader) -> Result<(), Fault> {
