@@ -1,5 +1,6 @@
 """`kvconductor serve`, with one flag for each field of `Settings`."""
 
+import gc
 import inspect
 import logging
 from pathlib import Path
@@ -28,8 +29,11 @@ def serve(
         logging.basicConfig(
             level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s"
         )
+        gc.disable()  # collecting among the new modules would take a tenth of the start
         from kvconductor.server import run
 
+        gc.freeze()
+        gc.enable()
         run(settings)
 
 
