@@ -150,8 +150,6 @@ class EventBatch:
         """The size that its events use, else the batch's own, else 128."""
     @property
     def dp_ranks(self) -> list[int]: ...
-    @property
-    def shutdown(self) -> bool: ...
 
 @type_check_only
 class FeedStatus(TypedDict):

@@ -230,7 +230,9 @@ def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[
     try:
         from kvconductor.replicas.group import Group
     except ModuleNotFoundError as error:
-        raise InvalidInputError(f"etcd: needs {error.name}; install kvconductor[etcd]") from None
+        raise InvalidInputError(
+            f"etcd: needs {error.name}; install the package with its `etcd` extra"
+        ) from None
     return Group(settings, registry, load_saved)
 
 

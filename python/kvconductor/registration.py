@@ -34,6 +34,11 @@ _MAX_IPC_PATH_BYTES = 107  # sockaddr_un
 MAX_U32 = 2**32 - 1
 
 
+def url_host(host: str) -> str:
+    """A host as a URL spells it: IPv6 goes in brackets."""
+    return f"[{host}]" if ":" in host and not host.startswith("[") else host
+
+
 def _checked_url(url: str) -> str:
     """Returns an empty URL too: upstream's client sends those for the tiers that it does not have."""
     if url.startswith("ipc://"):

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from kvconductor.errors import InvalidInputError, describe_faults
-from kvconductor.registration import Offload, Registration
+from kvconductor.registration import Offload, Registration, url_host
 
 _MIB = 1024 * 1024
 _LEVEL_NAMES = {
@@ -131,6 +131,9 @@ class Settings(BaseModel):
         given = {name: value for name, value in flags.items() if value is not None}
         path = config or os.environ.get("KVCONDUCTOR_CONFIG")
         return cls.parse((_read_toml(Path(path)) if path else {}) | _read_environment() | given)
+
+    def url_at(self, host: str) -> str:
+        return f"{'https' if self.ssl_certfile else 'http'}://{url_host(host)}:{self.port}"
 
     @field_validator("maintenance_interval_secs")
     @classmethod

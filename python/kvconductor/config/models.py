@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from kvconductor.registration import url_host
+
 
 def _refuse_booleans(value: object) -> object:
     if isinstance(value, bool):
@@ -15,11 +17,6 @@ def _refuse_booleans(value: object) -> object:
 Integer = Annotated[int, BeforeValidator(_refuse_booleans)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_refuse_booleans)]
 Port = Annotated[Integer, Field(ge=1, le=65535)]
-
-
-def url_host(host: str) -> str:
-    """A host as a URL spells it: IPv6 goes in brackets."""
-    return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 
 def is_pattern(text: str) -> bool:

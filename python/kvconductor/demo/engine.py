@@ -31,9 +31,7 @@ class Engine:
 
     def prefill(self, tokens: list[int]) -> None:
         blocks = [tokens[end - BLOCK_SIZE : end] for end in range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE)]
-        chain = list(itertools.accumulate(blocks, lambda parent, block: hash((parent, *block)), initial=0))[
-            1:
-        ]
+        _, *chain = itertools.accumulate(blocks, lambda parent, block: hash((parent, *block)), initial=0)
         cached = sum(1 for _ in itertools.takewhile(self._device.__contains__, chain))
         events = []
         if cached < len(chain):

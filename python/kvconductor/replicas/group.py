@@ -69,8 +69,7 @@ class Group:
         if settings.advertise_url:
             return settings.advertise_url.rstrip("/")
         host = self._etcd.local_address() if settings.host in _WILDCARD_HOSTS else settings.host
-        scheme = "https" if settings.ssl_certfile else "http"
-        return f"{scheme}://[{host}]:{settings.port}" if ":" in host else f"{scheme}://{host}:{settings.port}"
+        return settings.url_at(host)
 
     def _check(self, registration: Registration) -> None:
         if registration.bind:

@@ -48,7 +48,7 @@ def run(settings: Settings) -> None:
                 signal.signal(number, server.handle_exit)
             sys.setswitchinterval(_SWITCH_INTERVAL_SECS)
             gc.freeze()  # or a full collection walks every imported module, in the middle of a query
-            print(f"listening on {_url(settings)}", flush=True)
+            print(f"listening on {settings.url_at(settings.host)}", flush=True)
             server.run([listener])
 
 
@@ -110,8 +110,3 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
         raise UnavailableError(f"cannot listen on {host} port {port}: {error}") from None
-
-
-def _url(settings: Settings) -> str:
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return f"{'https' if settings.ssl_certfile else 'http'}://{host}:{settings.port}"

@@ -9,6 +9,7 @@ from pathlib import Path
 import zmq
 
 from kvconductor.errors import InvalidInputError
+from kvconductor.registration import url_host
 
 _REBIND_SECS = 0.2
 
@@ -69,5 +70,4 @@ def _host(url: str) -> str:
 
 
 def _tcp_url(address: str, url: str) -> str:
-    port = int(url.rpartition(":")[2])
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+    return f"tcp://{url_host(address)}:{int(url.rpartition(':')[2])}"

@@ -46,11 +46,6 @@ impl EventBatch {
     fn dp_ranks(&self) -> Vec<u32> {
         self.0.by_rank.keys().copied().collect()
     }
-
-    #[getter]
-    fn shutdown(&self) -> bool {
-        self.0.shutdown
-    }
 }
 
 #[pyclass(module = "kvconductor._core", frozen)]

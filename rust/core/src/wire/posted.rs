@@ -75,7 +75,6 @@ struct Body {
     tenant_id: Option<String>,
     block_size: Option<u32>,
     events: Option<Vec<PostedEvent>>,
-    shutdown: Option<bool>,
 }
 
 pub struct PostedBatch {
@@ -84,7 +83,6 @@ pub struct PostedBatch {
     pub tenant_id: Option<String>,
     /// The size that its events use, else its own.
     pub block_size: u32,
-    pub shutdown: bool,
     pub by_rank: BTreeMap<u32, Batch>,
 }
 
@@ -117,7 +115,6 @@ impl PostedBatch {
             by_rank.values().flat_map(Batch::stores).map(|store| store.block_size).find(|&size| size > 0);
         Ok(Self {
             block_size: used_size.or(batch_size).unwrap_or(DEFAULT_BLOCK_SIZE),
-            shutdown: body.shutdown.unwrap_or_default(),
             instance_id: body.instance_id,
             model_name: body.model_name,
             tenant_id: body.tenant_id,
