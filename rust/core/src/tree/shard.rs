@@ -109,7 +109,8 @@ impl Shard {
     #[inline]
     pub fn insert(&mut self, probe: Probe, value: u32, is_it: impl Fn(u32) -> bool) -> bool {
         if self.len * 5 >= self.buckets.len() * ENTRIES * 4 {
-            self.resize(self.len + 1);
+            // By a share that the hash picks, or all shards would grow at once, and the memory in steps.
+            self.resize(self.len + 1 + self.len * usize::from(probe.tag()) / (4 << 16));
         }
         let home = &self.buckets[self.home(probe)];
         if home.tagged(probe) != 0 || home.was_passed_by(probe) {
@@ -189,10 +190,10 @@ impl Shard {
         self.entries[at][entry] = Entry { value, high_half: (probe.0 >> 16) as u16 };
     }
 
-    /// So many entries leave the shard a little over half full.
+    /// So many entries leave the shard two thirds full.
     #[cold]
     fn resize(&mut self, len: usize) {
-        let size = (len * 9).div_ceil(ENTRIES * 5);
+        let size = (len * 3).div_ceil(ENTRIES * 2);
         let buckets = std::mem::replace(&mut self.buckets, bytemuck::zeroed_slice_box(size));
         let entries = std::mem::replace(&mut self.entries, bytemuck::zeroed_slice_box(size));
         for (bucket, entries) in buckets.iter().zip(&entries) {
