@@ -145,6 +145,9 @@ def test_silent_connections_are_closed_and_busy_ones_kept(conductor):
                 stalled.send(request(query(A))[:-1])
                 closed = threads.submit(lambda: all(c.is_closed_by_server() for c in (mute, idle, stalled)))
                 with RawConnection(port) as busy:
+                    # The application's reply starts a timer, which queries must stop.
+                    busy.send(request(query(A)) + head(line="GET /health HTTP/1.1"))
+                    assert [busy.reply()[0] for _ in range(2)] == [200, 200]
 
                     def ask_until_done():
                         was_done = closed.done()
@@ -190,3 +193,11 @@ def test_a_body_that_looks_like_the_usual_request_stays_a_body(connection, http)
         http.get("/health")  # the server has now read the head
         connection.send(usual)
         assert connection.reply()[0] == 400
+
+
+def test_a_header_that_looks_like_the_usual_request_stays_a_header(connection):
+    usual = request(query(A))
+    connection.send(usual + b"GET /health HTTP/1.1\r\nX-Note: ")
+    assert matched(connection) == 4
+    connection.send(usual)
+    assert connection.reply() == (200, b"OK")

@@ -25,13 +25,13 @@ class UsualHead:
     ) -> None:
         self.head = head
         self._max_length = max_length
-        text = b"POST %b HTTP/1.1\r\n" % url
+        lines = [b"POST %b HTTP/1.1\r\n" % url]
         for name, value in headers:
             if name.lower() == b"content-length":
-                self._before, text = text + name + b": ", b"\r\n"
+                self._before, lines = b"".join(lines) + name + b": ", [b"\r\n"]
             else:
-                text += b"%b: %b\r\n" % (name, value)
-        self._after = text + b"\r\n"
+                lines.append(b"%b: %b\r\n" % (name, value))
+        self._after = b"".join(lines) + b"\r\n"
 
     def strip_from(self, data: bytes) -> tuple[int, bytes] | None:
         """If `data` begins with such a head, the body's length and what follows the head."""
