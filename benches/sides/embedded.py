@@ -61,9 +61,8 @@ class _OurLibrary(_Library):
             with self._router.route(token_ids) as lease:
                 return {int(lease.worker[0]): lease.confirmed_tokens}
 
-        return time_calls(
-            choose, ([*tokens.tolist(), 0] for tokens in prompts), dict
-        )  # it omits the last token
+        # The router leaves out the last token.
+        return time_calls(choose, ([*tokens.tolist(), 0] for tokens in prompts), dict)
 
 
 class _DynamoLibrary(_Library):

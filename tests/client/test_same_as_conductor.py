@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from kvconductor import AsyncClient, Client, Conductor, UnavailableError, block_hashes, start_server
-from tests.server.tls import make_certificate
 from tests.server.wire import store
 from tests.support import A, B, C, X, follow, matched, serve, settle, stored
+from tests.support.tls import make_certificate
 
 ODD = "a b/ü&x=%41+?#\r\n"
 PROMPT = list(range(400))

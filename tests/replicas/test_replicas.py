@@ -6,7 +6,6 @@ import json
 import random
 import signal
 import ssl
-import subprocess
 import threading
 
 import httpx
@@ -15,6 +14,7 @@ import pytest
 from kvconductor import Client, Conductor, InvalidInputError, UnavailableError, UnknownInstanceError
 from tests.chaos.engine import PROMPTS, Engine, tokens_of
 from tests.support import A, B, follow, free_port, matched, serve, settle, stored, wait_until
+from tests.support.tls import make_certificate
 
 TOKEN = "replicas-secret"
 
@@ -97,7 +97,8 @@ def test_an_outage_of_etcd_is_a_finding_and_a_metric_while_it_lasts(etcd):
 
         def signs():
             findings = [finding["code"] for finding in client.status()["findings"]]
-            return findings, "kv_conductor_etcd_away 1.0" in httpx.get(f"{server.url}/metrics").text
+            metrics = httpx.get(f"{server.url}/metrics", trust_env=False).text
+            return findings, "kv_conductor_etcd_away 1.0" in metrics
 
         assert signs() == ([], False)
         etcd.kill()
@@ -150,10 +151,7 @@ def test_the_next_etcd_server_is_asked_and_a_closed_replica_withdraws(etcd, repl
 
 
 def test_tls_and_credentials(start_etcd, tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    certificate, key = make_certificate(tmp_path)
     tls = ssl.create_default_context(cafile=certificate)
     tls.load_cert_chain(certificate, key)
     flags = ("--cert-file", certificate, "--key-file", key, "--trusted-ca-file", certificate)

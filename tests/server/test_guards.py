@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from kvconductor import Client, UnavailableError
-from tests.server.tls import make_certificate
 from tests.server.wire import RawConnection, ask, query, registration, request
 from tests.support import A, B, serve, settle, stored
+from tests.support.tls import make_certificate
 
 TOKEN = "sesame-1234"
 BEARER = {"authorization": f"Bearer {TOKEN}"}

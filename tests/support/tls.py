@@ -2,9 +2,9 @@ import subprocess
 
 
 def make_certificate(directory):
-    """A self-signed certificate for 127.0.0.1, and its key."""
+    """A self-signed certificate for 127.0.0.1, and its key. etcd refuses one with a common name."""
     certificate, key = directory / "certificate.pem", directory / "key.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /O=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(
         [*command.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
