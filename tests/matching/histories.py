@@ -251,6 +251,9 @@ class History:
         placed = all(worker.place(low_64_bits(block)) for block in event["block_hashes"])
         # It is open which of two lower-tier stores wins if they disagree on a waiting block's media.
         misleading = "relabelling" in self.features and not prompt.media
+        if self.trial.expiring:  # only a block that is held is sure to be known still
+            placed = placed and all(worker.holds(low_64_bits(block)) for block in event["block_hashes"])
+            misleading = False
         if not hashing and (placed or misleading) and self.chance(0.5):
             event |= {"lora_name": None, "extra_keys": None} | ({"cache_salt": None} if engine.sglang else {})
             if placed and self.chance(0.5):

@@ -48,6 +48,16 @@ def test_a_late_joiner_borrows_a_parent_from_another_worker(worker, late):
     assert late.hit("ABC") == 4
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_borrowing_a_block_that_was_waiting_adds_no_copy(worker, late, copies):
+    late.send(*[stored("B", parent="a")] * copies)
+    worker.send(stored("AB"))
+    late.send(stored("C", parent="b"), *[removed("b")] * (copies - 1))
+    assert late.hit("ABC") == 12
+    late.send(removed("b"))
+    assert late.hit("ABC") == 4
+
+
 def test_a_complete_stream_borrows_nothing(fleet, worker):
     fleet.worker().send(stored("AB"))
     worker.send(stored("C", parent="b"))

@@ -76,12 +76,13 @@ impl Index {
     /// Takes over another worker's names for the prefix, without which its removals could not be followed.
     fn borrow_prefix(&mut self, source: &Source, shelf: Shelf, end: Slot) {
         let spans = self.named_prefix(end);
+        // First, since a block that waited brings its copies, and the borrowed one is among them.
+        self.attach_waiting(source.owner, &spans, source.now);
         let followed = self.workers[source.owner].groups.followed();
         let full: Vec<_> = followed
             .filter(|(group, _)| group.attention == Attention::Full)
             .map(|(group, stride)| (group.index, stride))
             .collect();
-        let mut borrowed = Vec::new();
         for (index, stride) in full {
             let shelf = Shelf { group: Some(index), ..shelf };
             let holder = self.ledger.holder(source.owner, Role::Cache(shelf));
@@ -89,11 +90,9 @@ impl Index {
                 let tree = &self.ledger.tree;
                 let span = span.within(bits::strided(tree.depth(tree.run_of(span.lane)), stride));
                 self.ledger.add(holder, span, 0);
-                borrowed.push(span);
             }
             self.confirm_path(source.owner, shelf, end);
         }
-        self.attach_waiting(source.owner, &borrowed, source.now);
     }
 
     /// The chain of undisputed names that ends in `end`, as far up as it is known.
