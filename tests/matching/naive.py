@@ -162,13 +162,20 @@ class Worker:
         moved = {block for block, place in before.items() if place and place != self.place(block)}
         if moved and not self.generous:
             self.forget([b for b in self.mentioned if b not in before and moved & set(self.lineage(b))])
+            # A hash that nothing holds may have come back for other tokens.
+            reused = {block for block in moved if not self.holds(block)}
+            for held in self.held.values():
+                for block in [block for block in held if reused & set(self.lineage(block))]:
+                    del held[block]
 
     def confirm(self, parent, group):
         held = self.held["npu", group]
         if self.generous:
             self.borrow(parent, self.model.ever_linked)
-            for block in self.lineage(parent):
-                held[block] = held.get(block) or 1
+            # A running request holds its prefix in every full-attention group.
+            for held in (self.held["npu", number] for number in self.full_groups()):
+                for block in self.lineage(parent):
+                    held[block] = held.get(block) or 1
         elif held.get(parent) in (None, UNCONFIRMED):
             unconfirmed = parent in held and self.place(parent)
             for block in self.lineage(parent):
@@ -211,7 +218,9 @@ class Pool:
         if what == "restarted":
             self.stored_since_restart = []
             for held in self.held.values():
-                held.update(dict.fromkeys(held, False))
+                kept = [block for block in held if self.model.generous or block in self.model.joined]
+                held.clear()
+                held.update(dict.fromkeys(kept, False))
 
     def ingest(self, payload):
         for kind, backend, tiers, hashes in pool_events(payload):
