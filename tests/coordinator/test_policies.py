@@ -78,6 +78,12 @@ def test_a_policy_may_look_at_its_router(fleet):
     assert {router.route(fleet.fresh(8)).worker for _ in range(5)} == {fleet.workers[0]}
 
 
+def test_a_policy_may_not_replace_the_workers_that_it_scores(fleet):
+    router = fleet.router(policy=lambda prompt, hits, loads: router.set_workers(fleet.workers[1:]) or hits)
+    with pytest.raises(InvalidInputError, match="policy: called set_workers"):
+        router.route(fleet.fresh(8))
+
+
 @pytest.mark.parametrize("count", [0, 3, 5])
 def test_a_policy_must_score_every_worker(fleet, count):
     router = fleet.router(policy=lambda prompt, hits, loads: [0] * count)

@@ -114,7 +114,10 @@ impl Candidates {
             Err(_) => lowest(&call_policy(&score, prompt, &offer)?, |a, b| a.lt(b))?,
         };
         let mut candidates = this.try_borrow_mut()?;
-        let (instance, rank) = candidates.0.take(&offer, chosen);
+        let (instance, rank) = candidates
+            .0
+            .take(&offer, chosen)
+            .ok_or_else(|| invalid("policy", "called set_workers while scoring"))?;
         Ok(Some(((instance.into(), rank), offer.hits[chosen] as u64)))
     }
 }

@@ -28,10 +28,12 @@ pub struct Candidates {
     /// Those that may be chosen, by turn.
     queue: Vec<usize>,
     turns: u64,
+    replacements: u64,
 }
 
 /// Those that may take one prompt, longest ago chosen first.
 pub struct Offer {
+    replacements: u64,
     numbers: Vec<usize>,
     /// Credited tokens.
     pub hits: Vec<f64>,
@@ -41,6 +43,7 @@ pub struct Offer {
 impl Candidates {
     /// A worker keeps its bookings, even if it is away for a while.
     pub fn replace<'a>(&mut self, workers: impl IntoIterator<Item = Worker<'a>>) {
+        self.replacements += 1;
         let mut wanted = BTreeMap::new();
         for worker in workers {
             self.turns += 1;
@@ -106,17 +109,21 @@ impl Candidates {
             hits: numbers.iter().map(|&at| hits[at]).collect(),
             loads: numbers.iter().map(|&at| self.known[at].load).collect(),
             numbers,
+            replacements: self.replacements,
         }
     }
 
-    /// Sends the chosen one of an offer to the end of the queue.
-    pub fn take(&mut self, offer: &Offer, chosen: usize) -> Worker<'_> {
+    /// Sends the chosen one of an offer to the end of the queue, unless the workers have been replaced since.
+    pub fn take(&mut self, offer: &Offer, chosen: usize) -> Option<Worker<'_>> {
+        if offer.replacements != self.replacements {
+            return None;
+        }
         let number = offer.numbers[chosen];
         let place = self.queue.partition_point(|&at| self.known[at].turn < self.known[number].turn);
         self.queue[place..].rotate_left(1);
         self.turns += 1;
         self.known[number].turn = self.turns;
-        self.known[number].worker()
+        Some(self.known[number].worker())
     }
 
     fn number(&self, worker: Worker) -> Option<usize> {
