@@ -7,6 +7,7 @@
 use bytemuck::cast;
 use wide::{i16x8, u8x16, u16x8, u64x2};
 
+use super::masks;
 use crate::bits;
 
 const CHUNK: usize = 64;
@@ -107,15 +108,9 @@ fn read_short<T>(
 /// The commas of a chunk that begins with an element; none unless all before the last is short numbers.
 #[inline]
 fn checked_commas(chunk: &[u8]) -> u64 {
-    let [mut digits, mut zeros, mut commas, mut spaces] = [0; 4];
-    for (at, &bytes) in chunk.as_chunks().0.iter().enumerate() {
-        let bytes = u8x16::from_array(bytes);
-        let mask = |found: u8x16| u64::from(found.to_bitmask()) << (16 * at);
-        digits |= mask(are_digits(bytes - u8x16::splat(b'0')));
-        zeros |= mask(bytes.simd_eq(u8x16::splat(b'0')));
-        commas |= mask(bytes.simd_eq(u8x16::splat(b',')));
-        spaces |= mask(bytes.simd_eq(u8x16::splat(b' ')));
-    }
+    let digits = masks::passing(chunk, |bytes| are_digits(bytes - u8x16::splat(b'0')));
+    let find = |byte| masks::equal_to(chunk, byte);
+    let (zeros, commas, spaces) = (find(b'0'), find(b','), find(b' '));
     let eight_in_a_row = [1, 2, 4].into_iter().fold(digits, |run, length| run & run >> length);
     let faults = !(digits | commas | spaces)
         | spaces & !(commas << 1 | 1)

@@ -2,6 +2,7 @@
 
 mod fields;
 mod json_ints;
+mod masks;
 mod msgpack;
 mod names;
 mod posted;

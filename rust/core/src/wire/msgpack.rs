@@ -1,8 +1,8 @@
 //! A MessagePack reader that borrows from its input, and reads token arrays without a branch per token.
 
 use rmp::Marker;
-use wide::u8x16;
 
+use super::masks;
 use crate::bits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -216,11 +216,7 @@ const WINDOW: usize = 64;
 /// byte that looks like a marker is taken for one. The first that lies within a value is none, and so on.
 #[inline]
 fn starts(window: &[u8]) -> u64 {
-    let find = |marker| {
-        let parts =
-            window.as_chunks().0.iter().map(|&part| u8x16::from_array(part).simd_eq(u8x16::splat(marker)));
-        parts.rev().fold(0, |mask, equal| mask << 16 | u64::from(equal.to_bitmask()))
-    };
+    let find = |marker| masks::equal_to(window, marker);
     let (one, two, four) = (find(0xcc), find(0xcd), find(0xce));
     let mut markers = one | two | four;
     loop {
