@@ -1,4 +1,4 @@
-"""The Rust core. Every method is thread-safe, and none waits for a lock while it holds the GIL."""
+"""The Rust core. All but `Candidates` is thread-safe, and nothing waits for a lock while it holds the GIL."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, final, overload, type_check_only

@@ -97,9 +97,9 @@ impl Candidates {
         expected: Vec<(Worker, u64)>,
         excluded: Vec<Worker>,
     ) -> PyResult<Option<((String, u32), u64)>> {
-        let ((score, credits), no_matches) = (policy, kvconductor_core::Matches::default());
+        let (score, credits) = policy;
         let offer = this.try_borrow()?.0.offer(
-            matches.map_or(&no_matches, |matches| &matches.0),
+            matches.map(|matches| &matches.0),
             credits,
             expected.iter().map(|(worker, tokens)| (borrow(worker), *tokens)),
             excluded.iter().map(borrow),

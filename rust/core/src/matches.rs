@@ -51,7 +51,7 @@ pub(crate) struct Roster {
     pub instances: Vec<Instance>,
     /// (instance, rank) by seat.
     pub seats: Vec<(u32, u32)>,
-    /// Made when first needed.
+    /// Made when first needed; a coordinator may look up every worker.
     by_worker: OnceLock<HashTable<u32>>,
 }
 

@@ -83,14 +83,14 @@ impl Candidates {
     /// `expected` are tokens that a worker is about to have on its device, whatever `matches` say.
     pub fn offer<'a>(
         &self,
-        matches: &Matches,
+        matches: Option<&Matches>,
         credits: [f64; 3],
         expected: impl IntoIterator<Item = (Worker<'a>, u64)>,
         excluded: impl IntoIterator<Item = Worker<'a>>,
     ) -> Offer {
         let mut hits = vec![0.0; self.known.len()];
         let mut rest = self.known.iter().zip(&mut hits).peekable();
-        for (worker, found) in matches.iter() {
+        for (worker, found) in matches.into_iter().flat_map(Matches::iter) {
             while rest.next_if(|(known, _)| known.worker() < worker).is_some() {}
             if let Some((_, hit)) = rest.next_if(|(known, _)| known.worker() == worker) {
                 *hit = found.credited_tokens(credits);
