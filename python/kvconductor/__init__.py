@@ -37,11 +37,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from kvconductor._common.registration import Registration
     from kvconductor.client import AsyncClient, Client, start_server
     from kvconductor.conductor import Conductor
     from kvconductor.config import ConductorConfig, migrate
     from kvconductor.coordinator import AsyncRouter, FleetRegistrar, Instance, Router
-    from kvconductor.registration import Registration
     from kvconductor.settings import Settings
 else:
     # Imported on first use, so that a process pays only for the part that it needs.
@@ -50,7 +50,7 @@ else:
         **dict.fromkeys(("AsyncRouter", "FleetRegistrar", "Instance", "Router"), "coordinator"),
         **dict.fromkeys(("ConductorConfig", "migrate"), "config"),
         "Conductor": "conductor",
-        "Registration": "registration",
+        "Registration": "_common.registration",
         "Settings": "settings",
     }
 

@@ -18,8 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from kvconductor._common.registration import Offload, Registration, url_host
 from kvconductor.errors import InvalidInputError, describe_faults
-from kvconductor.registration import Offload, Registration, url_host
 
 _MIB = 1024 * 1024
 _LEVEL_NAMES = {

@@ -25,8 +25,8 @@ def status(
 
     Exits with 1 if there is a finding, and with 2 if there is no answer. Sends $KVCONDUCTOR_TOKEN.
     """
+    from kvconductor.cli.terminal import print_report
     from kvconductor.client import Client
-    from kvconductor.status.terminal import print_report
 
     with exit_on_error():
         tls = ssl.create_default_context(cafile=ca_certs) if ca_certs else None

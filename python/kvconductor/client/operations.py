@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host
+from kvconductor._common.registration import Offload, Registration, WorkerName
 from kvconductor._core import Matches, decode_matches, pack_hashes, pack_tokens
 from kvconductor.client.failover import Failover, Request, Steps
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.offload import is_tensor
-from kvconductor.queries import Integers, Media, events_body, hashed_on_device, on_host
-from kvconductor.registration import Offload, Registration, WorkerName
 
 _JSON = b"content-type: application/json\r\n"
 _PACKED = b"content-type: application/octet-stream\r\naccept: application/msgpack\r\n"

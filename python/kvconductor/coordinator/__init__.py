@@ -2,7 +2,7 @@
 
 from kvconductor._core import Load
 from kvconductor.coordinator import policies
-from kvconductor.coordinator.fleet import Endpoint, Instance, registrations_for
+from kvconductor.coordinator.instances import Endpoint, Instance, registrations_for
 from kvconductor.coordinator.leases import Lease
 from kvconductor.coordinator.policies import Policy
 from kvconductor.coordinator.registrar import FleetRegistrar, Reconciliation

@@ -7,11 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Literal, Self
 
+from kvconductor._common.registration import WorkerKey
 from kvconductor._core import Candidates, Matches
-from kvconductor.coordinator.frames import Frame, cached_tokens
 from kvconductor.coordinator.stats import RouterStats
+from kvconductor.coordinator.usage import Frame, cached_tokens
 from kvconductor.errors import InvalidInputError
-from kvconductor.registration import WorkerKey
 
 
 class Ledger:

@@ -5,7 +5,7 @@ from collections import deque
 from operator import attrgetter
 from typing import NamedTuple
 
-from kvconductor.registration import WorkerKey
+from kvconductor._common.registration import WorkerKey
 
 _TOKEN_BYTES = 4
 _MAX_BYTES = 64 * 2**20

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from kvconductor._common.registration import Registration, WorkerKey
 from kvconductor.config.models import ConductorConfig
-from kvconductor.coordinator.fleet import Instance, registrations_for
+from kvconductor.coordinator.instances import Instance, registrations_for
 from kvconductor.errors import InvalidInputError, UnavailableError, UnknownInstanceError
-from kvconductor.registration import Registration, WorkerKey
 
 if TYPE_CHECKING:
     from kvconductor.client import Client

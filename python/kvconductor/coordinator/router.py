@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from kvconductor._common.arguments import Integers, Media, on_host
+from kvconductor._common.registration import MAX_U32, WorkerKey
 from kvconductor._core import Load, Matches, pack_tokens
 from kvconductor.coordinator import policies
 from kvconductor.coordinator.leases import Lease, Ledger
@@ -16,8 +18,6 @@ from kvconductor.coordinator.policies import Policy, Score
 from kvconductor.coordinator.recent import RecentChoices
 from kvconductor.coordinator.stats import RouterStats
 from kvconductor.errors import InvalidInputError, UnavailableError, UnknownModelError
-from kvconductor.queries import Integers, Media, on_host
-from kvconductor.registration import MAX_U32, WorkerKey
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

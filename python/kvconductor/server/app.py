@@ -11,16 +11,16 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from prometheus_client import generate_latest
 
 from kvconductor import __version__
+from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.conductor import Conductor
 from kvconductor.errors import UnavailableError
-from kvconductor.registration import Registration, WorkerName
-from kvconductor.server import pages
-from kvconductor.server.guards import Guard
+from kvconductor.server.access import Guard
 from kvconductor.server.metrics import Metrics
 from kvconductor.server.openapi import describe
 from kvconductor.server.refusals import install_refusals
-from kvconductor.status.history import History
-from kvconductor.status.report import build_report
+from kvconductor.server.status import pages
+from kvconductor.server.status.history import History
+from kvconductor.server.status.report import build_report
 
 _OK = {"status": "ok"}
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from kvconductor._common.registration import Tier
 from kvconductor.conductor import Conductor
-from kvconductor.registration import Tier
 
 if TYPE_CHECKING:
     from kvconductor._core import Histogram, ModelStatus, QueryStats

@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
-from kvconductor.registration import Registration, WorkerName
+from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.server import schemas
-from kvconductor.server.guards import OPEN_PATHS
+from kvconductor.server.access import OPEN_PATHS
 
 _JSON, _MSGPACK, _PACKED, _TEXT = (
     "application/json",

@@ -17,8 +17,8 @@ from kvconductor.errors import (
     UnknownModelError,
     describe_faults,
 )
-from kvconductor.server import pages
-from kvconductor.server.guards import Guard, Refusal
+from kvconductor.server.access import Guard, Refusal
+from kvconductor.server.status import pages
 
 _STATUSES: dict[type[Exception], int] = {
     LimitExceededError: 413,

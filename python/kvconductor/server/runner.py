@@ -13,9 +13,9 @@ from starlette.types import ASGIApp
 
 from kvconductor.conductor import Conductor
 from kvconductor.errors import InvalidInputError, UnavailableError
+from kvconductor.server.access import Guard, is_loopback
 from kvconductor.server.app import create_app
-from kvconductor.server.guards import Guard, is_loopback
-from kvconductor.server.protocol import QueryProtocol, Shortcut
+from kvconductor.server.fast_path import QueryProtocol, Shortcut
 from kvconductor.server.starting import answer_while_starting, standing_in
 from kvconductor.settings import Settings
 

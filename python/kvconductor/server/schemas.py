@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvconductor.registration import Name, Rank
+from kvconductor._common.registration import Name, Rank
 
 _Count: TypeAlias = Annotated[int, Field(ge=0)]
 _Hash: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**64)]

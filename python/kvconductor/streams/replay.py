@@ -6,9 +6,9 @@ from typing import Protocol
 
 import zmq
 
-from kvconductor.streams import descriptors
-from kvconductor.streams.receive import handle_of
-from kvconductor.streams.sockets import TURN, Sockets
+from kvconductor.streams.transport import descriptors
+from kvconductor.streams.transport.receive import handle_of
+from kvconductor.streams.transport.sockets import TURN, Sockets
 
 STALL_SECS = 2.0
 _END = b"\xff" * 8

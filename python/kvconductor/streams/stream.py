@@ -6,9 +6,9 @@ import time
 from typing import Any, Literal, TypeAlias
 
 from kvconductor.streams.intake import Intake
-from kvconductor.streams.link import Link
 from kvconductor.streams.ordering import Mark, Ordering, Position
 from kvconductor.streams.replay import Replay, Replays
+from kvconductor.streams.transport.link import Link
 
 State: TypeAlias = Literal["connecting", "live", "replaying", "disconnected"]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import zmq
 
-from kvconductor.streams.loop import Loop
-from kvconductor.streams.receive import Receiver, handle_of
+from kvconductor.streams.transport.loop import Loop
+from kvconductor.streams.transport.receive import Receiver, handle_of
 
 _EVENT = struct.Struct("=HI")
 

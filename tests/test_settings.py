@@ -86,7 +86,7 @@ def test_an_embedded_conductor_ignores_the_environment(monkeypatch):
 
 
 def test_the_manual_lists_every_setting_with_its_default_and_description():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$", page, re.MULTILINE)
     assert rows == [
         (name, "" if field.default in (None, ()) else str(field.default).lower(), field.description)

@@ -5,13 +5,13 @@ import time
 
 import requests
 
+from kvconductor._common.registration import Registration, WorkerKey
 from kvconductor._core import SnapshotError
+from kvconductor.conductor.registry import Registry
+from kvconductor.conductor.replication.etcd import TIMEOUT_SECS, direct_session
 from kvconductor.errors import InvalidInputError
-from kvconductor.registration import Registration, WorkerKey
-from kvconductor.registry import Registry
-from kvconductor.replicas.etcd import TIMEOUT_SECS, direct_session
 from kvconductor.settings import Settings
-from kvconductor.streams.link import Link
+from kvconductor.streams.transport.link import Link
 
 _log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import zmq
 
 from kvconductor.errors import UnavailableError
 from kvconductor.settings import Settings
-from kvconductor.streams import addresses, descriptors
-from kvconductor.streams.heartbeats import Heartbeats
-from kvconductor.streams.loop import Loop
-from kvconductor.streams.monitor import Monitor
-from kvconductor.streams.receive import Receiver
+from kvconductor.streams.transport import addresses, descriptors
+from kvconductor.streams.transport.heartbeats import Heartbeats
+from kvconductor.streams.transport.loop import Loop
+from kvconductor.streams.transport.monitor import Monitor
+from kvconductor.streams.transport.receive import Receiver
 
 # Messages that one socket may deliver before the next has its turn.
 TURN = 32

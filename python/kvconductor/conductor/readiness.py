@@ -2,7 +2,7 @@
 
 import time
 
-from kvconductor.members import Members
+from kvconductor.conductor.members import Members
 from kvconductor.streams.stream import Stream
 
 _FIRST_CONNECTION_SECS = 3

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kvconductor._common.registration import Registration, Tier
 from kvconductor._core import EventBatch
 from kvconductor.errors import LimitExceededError, UnknownInstanceError
-from kvconductor.registration import Registration, Tier
 from kvconductor.streams.stream import Stream
 
 # A rank; or, for an implicit worker, its rank, model and tenant.

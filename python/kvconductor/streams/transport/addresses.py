@@ -8,8 +8,8 @@ from pathlib import Path
 
 import zmq
 
+from kvconductor._common.registration import url_host
 from kvconductor.errors import InvalidInputError
-from kvconductor.registration import url_host
 
 _REBIND_SECS = 0.2
 

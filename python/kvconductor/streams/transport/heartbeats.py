@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import zmq
 
-from kvconductor.streams.loop import Loop
-from kvconductor.streams.monitor import Monitor, News
+from kvconductor.streams.transport.loop import Loop
+from kvconductor.streams.transport.monitor import Monitor, News
 
 _TIMEOUT_MS = 3000
 

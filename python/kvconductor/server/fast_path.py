@@ -16,7 +16,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from kvconductor.server.guards import Guard
+from kvconductor.server.access import Guard
 from kvconductor.server.heads import QueryHead, UsualHead
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from typing import Protocol
 import zmq
 
 from kvconductor.errors import LimitExceededError
-from kvconductor.streams import addresses
-from kvconductor.streams.monitor import News
-from kvconductor.streams.receive import handle_of
-from kvconductor.streams.sockets import TURN, Sockets
+from kvconductor.streams.transport import addresses
+from kvconductor.streams.transport.monitor import News
+from kvconductor.streams.transport.receive import handle_of
+from kvconductor.streams.transport.sockets import TURN, Sockets
 
 # Beyond this many messages TCP holds the publisher back, which queues 100,000.
 _QUEUE_LENGTH = 256

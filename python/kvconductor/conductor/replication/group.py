@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from kvconductor._common.periodic import Periodic
+from kvconductor._common.registration import Registration, WorkerKey
+from kvconductor.conductor.registry import Registry
+from kvconductor.conductor.replication.etcd import LEASE_SECS, TIMEOUT_SECS, Etcd, Version
+from kvconductor.conductor.replication.handover import take_over
 from kvconductor.errors import InvalidInputError, UnavailableError
-from kvconductor.periodic import Periodic
-from kvconductor.registration import Registration, WorkerKey
-from kvconductor.registry import Registry
-from kvconductor.replicas.etcd import LEASE_SECS, TIMEOUT_SECS, Etcd, Version
-from kvconductor.replicas.handover import take_over
 from kvconductor.settings import Settings
 
 _log = logging.getLogger(__name__)

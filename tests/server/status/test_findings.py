@@ -3,8 +3,8 @@
 import pytest
 
 from kvconductor import UnknownModelError
-from kvconductor.status.history import History
-from kvconductor.status.report import build_report
+from kvconductor.server.status.history import History
+from kvconductor.server.status.report import build_report
 from tests.support import A, B, C, X, follow, pool_event, removed, settle, stored, wait_until
 
 

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Iterable, Mapping
 
+from kvconductor._common.registration import Registration, Tier, WorkerKey
 from kvconductor._core import EventBatch, Index, SnapshotError
+from kvconductor.conductor.members import Member, Members
+from kvconductor.conductor.readiness import Readiness
+from kvconductor.conductor.snapshots import Roster, SavedMember, SavedStream
 from kvconductor.errors import InvalidInputError, UnknownInstanceError
-from kvconductor.members import Member, Members
-from kvconductor.readiness import Readiness
-from kvconductor.registration import Registration, Tier, WorkerKey
 from kvconductor.settings import Settings
-from kvconductor.state import Roster, SavedMember, SavedStream
 from kvconductor.streams.intake import Intake
-from kvconductor.streams.link import Link
-from kvconductor.streams.loop import Loop
 from kvconductor.streams.ordering import Position
 from kvconductor.streams.replay import Replays
-from kvconductor.streams.sockets import Sockets
 from kvconductor.streams.stream import Stream
+from kvconductor.streams.transport.link import Link
+from kvconductor.streams.transport.loop import Loop
+from kvconductor.streams.transport.sockets import Sockets
 
 _log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
+from kvconductor._common.registration import Registration, Tier
 from kvconductor._core import SnapshotError
 from kvconductor.errors import InvalidInputError, describe_faults
-from kvconductor.registration import Registration, Tier
 
 _log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-from kvconductor import views
+from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host
+from kvconductor._common.periodic import Periodic
+from kvconductor._common.registration import Offload, Registration, WorkerName
 from kvconductor._core import Index, Matches
+from kvconductor.conductor import views
+from kvconductor.conductor.registry import Registry
+from kvconductor.conductor.snapshots import StateDirectory
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.offload import is_tensor
-from kvconductor.periodic import Periodic
-from kvconductor.queries import Integers, Media, events_body, hashed_on_device, on_host
-from kvconductor.registration import Offload, Registration, WorkerName
-from kvconductor.registry import Registry
 from kvconductor.settings import Settings
-from kvconductor.state import StateDirectory
 
 if TYPE_CHECKING:
-    from kvconductor.replicas.group import Group
+    from kvconductor.conductor.replication.group import Group
 
 _INDEX_SETTINGS = {
     "tier_counts",
@@ -228,7 +228,7 @@ class _Refusal:
 
 def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> "Group":
     try:
-        from kvconductor.replicas.group import Group
+        from kvconductor.conductor.replication.group import Group
     except ModuleNotFoundError as error:
         raise InvalidInputError(
             f"etcd: needs {error.name}; install the package with its `etcd` extra"

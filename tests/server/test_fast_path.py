@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvconductor.server.protocol import MAX_HEAD_BYTES
+from kvconductor.server.fast_path import MAX_HEAD_BYTES
 from kvconductor.server.runner import create_server
 from tests.server.wire import (
     MAX_BODY_BYTES,

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kvconductor._common.registration import Registration
 from kvconductor._core import Index
-from kvconductor.members import Member
-from kvconductor.registration import Registration
+from kvconductor.conductor.members import Member
 
 
 def workers(index: Index, members: list[Member]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvconductor.conductor import Conductor
-from kvconductor.status import findings
-from kvconductor.status.findings import Row, Rule
-from kvconductor.status.history import History
+from kvconductor.server.status import findings
+from kvconductor.server.status.findings import Row, Rule
+from kvconductor.server.status.history import History
 
 _NAMED_SUBJECTS = 5
 _STREAM_FIELDS = ("endpoint", "state", "last_seq", "gaps", "skipped")

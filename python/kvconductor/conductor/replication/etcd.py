@@ -13,8 +13,8 @@ from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 from etcd3gw.lease import Lease
 
+from kvconductor._common.registration import Registration, WorkerKey
 from kvconductor.errors import InvalidInputError, UnavailableError
-from kvconductor.registration import Registration, WorkerKey
 from kvconductor.settings import Settings
 
 _T = TypeVar("_T")
