@@ -8,28 +8,24 @@
 mod bits;
 mod config;
 mod error;
-mod event;
-mod fleet;
-mod hash;
-mod host;
 mod index;
 mod ledger;
 mod lower_tier;
-mod matches;
+mod model;
 mod prefetch;
-mod query;
 pub mod routing;
 mod tree;
+mod types;
 pub mod wire;
 
 pub use config::{Config, Time};
 pub use error::Error;
-pub use event::{Attention, Batch, FeedId, Medium, Remove, Skip, Store, Tier};
-pub use fleet::{
+pub use index::{
     FeedStatus, Fleet, Mark, MemberId, MemberRole, MemberSpec, MemberStatus, ModelStatus, Notice, QueryStats,
     Reply, Stopwatch, seal,
 };
-pub use hash::{ContentHash, EngineHash, Shape};
-pub use index::{Offload, Options};
-pub use matches::{Match, Matches};
-pub use query::{DEFAULT_TENANT, Media, Prompt, Query};
+pub use model::{Offload, Options};
+pub use types::event::{Attention, Batch, FeedId, Medium, Remove, Skip, Store, Tier};
+pub use types::hash::{ContentHash, EngineHash, Shape};
+pub use types::matches::{Match, Matches};
+pub use types::query::{DEFAULT_TENANT, Media, Prompt, Query};

@@ -1,205 +1,196 @@
-//! One model's index: its workers, its pools and the tree that they share.
+//! Every model's index, and the registrations and streams that feed them.
+//!
+//! Writers take the directory's mutex and then a model's write lock, which they hand to waiting readers
+//! about every thousand blocks. Queries take only read locks, and hash outside them.
 
-mod groups;
-mod image;
-mod matching;
-mod naming;
-mod pool_events;
-mod recovery;
-mod remove;
+mod answer;
+mod ingest;
+mod members;
+mod snapshot;
+mod stats;
 mod status;
-mod store;
-mod trail;
-mod upkeep;
-mod workers;
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
-use serde::Serialize;
+use hashbrown::HashMap;
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockWriteGuard};
+use serde::{Deserialize, Serialize};
 
-pub use self::image::IndexImage;
-pub use self::naming::has_repeats;
-pub use self::status::{Holdings, IndexStatus};
-pub use self::upkeep::SLICE_BLOCKS;
-use self::upkeep::Upkeep;
-pub use self::workers::{Offload, Options};
-use self::workers::{Seating, Worker, Workers};
+pub use self::answer::Reply;
+pub use self::ingest::{Mark, Notice};
+pub use self::members::{MemberRole, MemberSpec};
+pub use self::snapshot::seal;
+pub use self::stats::{QueryStats, Stopwatch};
+pub use self::status::{FeedStatus, MemberStatus, ModelStatus};
 use crate::config::{Config, Time};
-use crate::event::{Batch, EngineEvent, Event, FeedId, Medium, PoolEvent, Remove, Skip, Tier};
-use crate::hash::Shape;
-use crate::host::Host;
-use crate::ledger::{Ledger, Role};
-use crate::lower_tier::{Pending, Pools, Waiting};
-use crate::tree::{Owner, Span, Stage};
+use crate::model::{Index, Options, Tally};
+use crate::tree::Owner;
+use crate::types::event::{FeedId, Skip, Tier};
+use crate::types::host::Host;
+use crate::wire::BatchDecoder;
 
-/// More requests for memory than this are not in flight at once anyway.
-const WARMED_EVENTS: usize = 16;
+/// One registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MemberId(pub u64);
 
-/// Where events come from, and when.
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub owner: Owner,
-    pub feed: FeedId,
-    /// The tier of an event that names none.
-    pub tier: Tier,
-    /// No batch is missing since the publisher started or cleared its cache.
-    pub complete: bool,
-    pub now: Time,
+#[derive(Clone, Serialize, Deserialize)]
+struct Member {
+    spec: MemberSpec,
+    options: Options,
+    /// None for a pool.
+    worker: Option<Owner>,
+    feeds: Vec<FeedId>,
+    #[serde(skip)]
+    model: OnceLock<Arc<Model>>,
 }
 
-/// What became of a feed's events.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Tally {
-    pub skipped: BTreeMap<Skip, u64>,
-    pub stored_blocks: u64,
-    pub orphan_blocks: u64,
-    pub salted_stores: u64,
-    pub pool_stored_blocks: u64,
+#[derive(Clone, Serialize, Deserialize)]
+struct Feed {
+    member: MemberId,
+    host: Option<Host>,
+    tier: Tier,
+    has_gap: bool,
+    /// Which is a gap for an engine, whose numbers start at 0, and none for a pool.
+    began_at_one: bool,
+    away: bool,
+    #[serde(skip)]
+    counts: Counts,
 }
 
-impl Tally {
-    pub fn add(&mut self, other: &Self) {
-        other.skipped.iter().for_each(|(&reason, &count)| self.skip(reason, count as usize));
-        self.stored_blocks += other.stored_blocks;
-        self.orphan_blocks += other.orphan_blocks;
-        self.salted_stores += other.salted_stores;
-        self.pool_stored_blocks += other.pool_stored_blocks;
-    }
-
-    pub fn skip(&mut self, reason: Skip, count: usize) {
-        if count > 0 {
-            *self.skipped.entry(reason).or_default() += count as u64;
-        }
-    }
+#[derive(Clone, Default)]
+struct Counts {
+    batches: u64,
+    engine_events: u64,
+    pool_events: u64,
+    tally: Tally,
 }
 
-/// Aligned, so that readers who change the lock beside it do not take its first fields from each other.
-#[derive(Default)]
-#[repr(align(64))]
-pub struct Index {
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Directory {
+    members: HashMap<MemberId, Member>,
+    feeds: HashMap<FeedId, Feed>,
+    /// Members and feeds are numbered from 1, and no number is used twice.
+    last_id: u64,
+}
+
+struct Model {
+    index: RwLock<Index>,
+    /// Changed under the directory's mutex, like `workers`.
+    members: AtomicUsize,
+    workers: AtomicUsize,
+    queries: AtomicU64,
+    salted_queries: AtomicU64,
+    hit_queries: AtomicU64,
+}
+
+/// By tenant, then by name.
+type Models = BTreeMap<String, BTreeMap<String, Arc<Model>>>;
+
+pub struct Fleet {
     config: Config,
-    ledger: Ledger,
-    workers: Workers,
-    pub pools: Pools,
-    pending: Pending,
-    /// Pool blocks that met their engine event, by the pool's feed.
-    joined: BTreeMap<FeedId, u64>,
-    has_lower_tier: bool,
-    seating: OnceLock<Seating>,
-    upkeep: Upkeep,
-    /// Kept between stores, to save an allocation.
-    spare_spans: Vec<Span>,
+    decoder: Mutex<BatchDecoder>,
+    directory: Mutex<Directory>,
+    models: RwLock<Models>,
+    stats: Mutex<QueryStats>,
 }
 
-impl Index {
+impl Model {
+    fn new(index: Index) -> Arc<Self> {
+        let (members, workers, queries, salted_queries, hit_queries) = Default::default();
+        Arc::new(Self { index: RwLock::new(index), members, workers, queries, salted_queries, hit_queries })
+    }
+
+    /// These locks do not poison, so a change that panics leaves an empty index instead of a wrong one.
+    fn change<T>(&self, change: impl FnOnce(&mut RwLockWriteGuard<Index>) -> T) -> Result<T, Skip> {
+        let mut index = self.index.write();
+        let result = catch_unwind(AssertUnwindSafe(|| change(&mut index)));
+        if result.is_err() {
+            index.reset();
+        }
+        RwLockWriteGuard::unlock_fair(index);
+        result.map_err(|_| Skip::InternalError)
+    }
+}
+
+impl Fleet {
     pub fn new(config: Config) -> Self {
-        Self { config, ..Self::default() }
-    }
-
-    pub fn add_worker(&mut self, member: u64, instance: &str, rank: u32, block_size: u32) -> Option<Owner> {
-        let owner = self.ledger.open(false)?;
-        self.workers.set(owner, Some(Worker::new(member, instance, rank, block_size)));
-        self.seating.take();
-        Some(owner)
-    }
-
-    pub fn remove_worker(&mut self, owner: Owner) {
-        self.workers.set(owner, None);
-        self.ledger.close(owner);
-        self.seating.take();
-    }
-
-    pub fn configure(&mut self, owner: Owner, options: Options, host: Option<Host>) {
-        let worker = &mut self.workers[owner];
-        (worker.options, worker.host) = (options, host);
-    }
-
-    fn seating(&self) -> &Seating {
-        self.seating.get_or_init(|| Seating::new(&self.workers))
-    }
-
-    /// The ways in which the workers cut prompts.
-    pub fn shapes(&self) -> &[Shape] {
-        &self.seating().shapes
-    }
-
-    pub fn shape(&self, owner: Owner) -> Shape {
-        self.workers[owner].groups.shape
-    }
-
-    /// Learns groups and block sizes from a whole batch, since a group's store may precede the one that
-    /// places it. Returns whether blocks of another shape had to be dropped.
-    pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
-        let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
-        let groups = &mut self.workers[source.owner].groups;
-        let shape = groups.shape;
-        if !groups.learn(on_device) {
-            return false;
+        let decoder = Mutex::new(BatchDecoder::new(config));
+        Self {
+            config,
+            decoder,
+            directory: Mutex::default(),
+            models: RwLock::default(),
+            stats: Mutex::default(),
         }
-        self.seating.take();
-        if self.shape(source.owner) == shape {
-            return false;
-        }
-        let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
-        self.ledger.recast(source.owner, |_| Role::Retired);
-        self.workers[source.owner].waiting = Waiting::default();
-        had_blocks
     }
 
-    /// Asks for memory that the first events of a batch will need.
-    pub fn warm(&self, batch: &Batch, stage: Stage) {
-        let tree = &self.ledger.tree;
-        for event in batch.events.iter().take(WARMED_EVENTS) {
-            match event {
-                Event::Engine(EngineEvent::Store(store)) => {
-                    store.parent.into_iter().for_each(|parent| tree.warm_block(parent, stage));
-                    batch.names[store.names.clone()]
-                        .iter()
-                        .take(1)
-                        .for_each(|&name| tree.warm_new(name, stage));
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn model(&self, tenant: &str, name: &str) -> Option<Arc<Model>> {
+        self.models.read().get(tenant)?.get(name).cloned()
+    }
+
+    fn model_of<'a>(&self, Member { spec, model, .. }: &'a Member) -> &'a Arc<Model> {
+        model.get_or_init(|| self.model(&spec.tenant, &spec.model).expect("a model outlives its members"))
+    }
+
+    /// (tenant, name, model)
+    fn all_models(&self) -> Vec<(String, String, Arc<Model>)> {
+        let of_tenant = |(tenant, models): (&String, &BTreeMap<String, Arc<Model>>)| {
+            models
+                .iter()
+                .map(|(name, model)| (tenant.clone(), name.clone(), model.clone()))
+                .collect::<Vec<_>>()
+        };
+        self.models.read().iter().flat_map(of_tenant).collect()
+    }
+
+    /// Expires and sweeps what is due, and drops models that nothing needs. No lock is held while `pause`
+    /// is called between two slices.
+    pub fn maintain(&self, now: Time, mut pause: impl FnMut()) {
+        for (tenant, name, model) in self.all_models() {
+            loop {
+                let mut directory = self.directory.lock();
+                let has_more = model.change(|index| index.maintain(now));
+                if has_more.is_err() {
+                    directory.note_reset(&tenant, &name);
                 }
-                Event::Engine(EngineEvent::Remove(Remove { names, .. }))
-                | Event::Pool(PoolEvent { names, .. }) => {
-                    batch.names[names.clone()].iter().take(1).for_each(|&name| tree.warm_block(name, stage));
+                if has_more != Ok(true) {
+                    self.drop_if_unused(&tenant, &name);
+                    break;
                 }
-                Event::Engine(EngineEvent::Clear(_)) => {}
+                MutexGuard::unlock_fair(directory);
+                pause();
             }
         }
-    }
-
-    pub fn apply(
-        &mut self,
-        source: &Source,
-        event: &EngineEvent,
-        batch: &Batch,
-        tally: &mut Tally,
-    ) -> Result<(), Skip> {
-        match event {
-            EngineEvent::Store(store) => self.store(source, store, batch, tally),
-            EngineEvent::Remove(remove) => {
-                self.remove(source, remove, &batch.names[remove.names.clone()], tally)
-            }
-            EngineEvent::Clear(medium) => {
-                self.clear(source, source.tier_of(*medium));
-                Ok(())
-            }
-        }
-    }
-
-    /// Forgets every block and pool, and keeps the workers.
-    pub fn reset(&mut self) {
-        self.ledger.reset();
-        for (owner, _) in std::mem::take(&mut self.pools).iter() {
-            self.ledger.close(owner);
-        }
-        self.workers.iter_mut().for_each(|(_, worker)| worker.waiting = Waiting::default());
-        (self.pending, self.upkeep, self.seating, self.spare_spans) = Default::default();
     }
 }
 
-impl Source {
-    pub fn tier_of(&self, medium: Option<Medium>) -> Tier {
-        medium.map_or(self.tier, |medium| medium.tier)
+impl Directory {
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// After a model's index was emptied, none of its streams is complete.
+    fn note_reset(&mut self, tenant: &str, model: &str) {
+        for member in
+            self.members.values().filter(|member| member.spec.tenant == tenant && member.spec.model == model)
+        {
+            for id in &member.feeds {
+                self.feeds.entry(*id).and_modify(|feed| feed.has_gap = true);
+            }
+        }
+    }
+}
+
+impl Feed {
+    fn is_complete_for_engine(&self) -> bool {
+        !self.has_gap && !self.began_at_one
     }
 }

@@ -1,110 +1,96 @@
-//! Counts for people and for metrics.
+//! The state of streams, registrations and models, for `/streams` and the metrics.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use super::Index;
-use crate::event::{FeedId, Tier};
-use crate::ledger::{Account, Plane, Recollection, Role};
-use crate::lower_tier::Audience;
-use crate::tree::Owner;
+use super::{Fleet, MemberId, MemberRole};
+use crate::model::{Holdings, IndexStatus, Tally};
+use crate::types::event::FeedId;
+use crate::types::hash::Shape;
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct TierCounts {
-    pub npu: usize,
-    pub cpu: usize,
-    pub disk: usize,
+#[derive(Debug, Serialize)]
+pub struct FeedStatus {
+    pub complete: bool,
+    pub upper_bound: bool,
+    #[serde(flatten)]
+    pub shape: Shape,
+    pub batches: u64,
+    pub engine_events: u64,
+    pub pool_events: u64,
+    pub pool_joined_blocks: u64,
+    #[serde(flatten)]
+    pub tally: Tally,
 }
 
-/// What one registration holds.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Holdings {
-    pub blocks: TierCounts,
-    pub unconfirmed_blocks: usize,
-    pub waiting_blocks: usize,
+#[derive(Debug, Serialize)]
+pub struct MemberStatus {
+    pub role: MemberRole,
+    #[serde(flatten)]
+    pub holdings: Holdings,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct IndexStatus {
-    pub workers: usize,
-    pub holders: usize,
-    pub blocks: TierCounts,
-    pub announced_blocks: usize,
-    pub remembered_blocks: usize,
-    pub pending_pool_blocks: usize,
-    pub waiting_blocks: usize,
-    pub tables: BTreeMap<&'static str, usize>,
+#[derive(Debug, Serialize)]
+pub struct ModelStatus {
+    pub model: String,
+    pub tenant_id: String,
+    pub queries: u64,
+    pub salted_queries: u64,
+    pub hit_queries: u64,
+    #[serde(flatten)]
+    pub index: IndexStatus,
 }
 
-impl TierCounts {
-    /// Returns on how many tiers the account has blocks.
-    fn add(&mut self, account: &Account) -> usize {
-        let totals = [(Tier::Npu, &mut self.npu), (Tier::Cpu, &mut self.cpu), (Tier::Disk, &mut self.disk)];
-        let mut tiers = 0;
-        for (tier, total) in totals {
-            let blocks = account.blocks(|plane| plane.shown == Some(tier));
-            *total += blocks;
-            tiers += usize::from(blocks > 0);
-        }
-        tiers
-    }
-}
-
-impl Index {
-    pub fn status(&self) -> IndexStatus {
-        let mut status = IndexStatus { pending_pool_blocks: self.pending.len(), ..IndexStatus::default() };
-        let (mut held, mut notes, mut copies, mut awaited) = (0, 0, 0, 0);
-        for (_, account) in self.ledger.accounts() {
-            status.holders += status.blocks.add(account);
-            status.announced_blocks +=
-                account.blocks(|plane| plane.role == Role::Recalled(Recollection::Announced));
-            status.remembered_blocks += account.blocks(|plane| {
-                matches!(plane.role, Role::Recalled(Recollection::Evicted) | Role::Cleared(_))
-            });
-            held += account.blocks(|_| true);
-            notes += Recollection::ALL.map(|kind| account.memory(kind).blocks()).iter().sum::<usize>();
-            copies += account.planes.iter().map(|plane| plane.copies.iter().count()).sum::<usize>();
-        }
-        for (_, worker) in self.workers.iter() {
-            status.workers += 1;
-            status.waiting_blocks += worker.waiting.len();
-            awaited += worker.waiting.awaited_parents();
-        }
-        status.tables.extend(self.ledger.tree.sizes());
-        status.tables.extend([
-            ("holds", held),
-            ("notes", notes),
-            ("copies", copies),
-            ("waiting", status.waiting_blocks),
-            ("awaited_parents", awaited),
-            ("pending", self.pending.len()),
-            ("pool_backends", self.pools.len()),
-        ]);
-        status
+impl Fleet {
+    pub fn feed_status(&self, id: FeedId) -> Option<FeedStatus> {
+        let directory = self.directory.lock();
+        let feed = directory.feeds.get(&id)?;
+        let (member, counts) = (&directory.members[&feed.member], &feed.counts);
+        let pool_joined_blocks = self.read_every_model(|index| index.joined_blocks(id)).into_iter().sum();
+        let model = self.model_of(member);
+        let index = model.index.read();
+        Some(FeedStatus {
+            complete: if counts.engine_events > 0 { feed.is_complete_for_engine() } else { !feed.has_gap },
+            upper_bound: member.worker.is_some_and(|owner| index.is_upper_bound(owner)),
+            shape: member.worker.map_or(Shape::plain(member.spec.block_size), |owner| index.shape(owner)),
+            batches: counts.batches,
+            engine_events: counts.engine_events,
+            pool_events: counts.pool_events,
+            pool_joined_blocks,
+            tally: counts.tally.clone(),
+        })
     }
 
-    /// Adds what a worker, if there is one, and the pools on these feeds hold.
-    pub fn add_holdings(&self, holdings: &mut Holdings, worker: Option<Owner>, pool_feeds: &[FeedId]) {
-        for owner in pool_feeds.iter().flat_map(|&feed| self.pools.of_feed(feed)).chain(worker) {
-            let account = self.ledger.account(owner);
-            holdings.blocks.add(account);
-            let is_unconfirmed = |plane: &Plane| plane.role.shelf().is_some() && plane.shown.is_none();
-            holdings.unconfirmed_blocks += account.blocks(is_unconfirmed);
-        }
-        holdings.waiting_blocks += worker.map_or(0, |owner| self.workers[owner].waiting.len());
+    pub fn member_status(&self, id: MemberId) -> Option<MemberStatus> {
+        let directory = self.directory.lock();
+        let member = directory.members.get(&id)?;
+        let mut holdings = Holdings::default();
+        self.model_of(member).index.read().add_holdings(&mut holdings, member.worker, &[]);
+        self.read_every_model(|index| index.add_holdings(&mut holdings, None, &member.feeds));
+        Some(MemberStatus { role: member.spec.role, holdings })
     }
 
-    pub fn joined_blocks(&self, feed: FeedId) -> u64 {
-        self.joined.get(&feed).copied().unwrap_or_default()
+    /// Of the models that have a registration.
+    pub fn model_status(&self) -> Vec<ModelStatus> {
+        let registered =
+            self.all_models().into_iter().filter(|(_, _, model)| model.members.load(Relaxed) > 0);
+        let status = |(tenant_id, name, model): (_, _, std::sync::Arc<super::Model>)| ModelStatus {
+            model: name,
+            tenant_id,
+            queries: model.queries.load(Relaxed),
+            salted_queries: model.salted_queries.load(Relaxed),
+            hit_queries: model.hit_queries.load(Relaxed),
+            index: model.index.read().status(),
+        };
+        registered.map(status).collect()
     }
 
-    /// Whether some group of the worker may lack blocks that its match counts.
-    pub fn is_upper_bound(&self, owner: Owner) -> bool {
-        let worker = &self.workers[owner];
-        let reaches =
-            |audience| audience == Audience::Shared || worker.audiences().any(|own| own == audience);
-        let reaches_a_pool = || self.pools.iter().any(|(_, backend)| backend.audience().is_some_and(reaches));
-        worker.groups.skips_any() || worker.groups.followed().count() > 1 && reaches_a_pool()
+    fn read_every_model<T>(&self, mut read: impl FnMut(&crate::model::Index) -> T) -> Vec<T> {
+        self.models
+            .read()
+            .values()
+            .flat_map(|models| models.values())
+            .map(|model| read(&model.index.read()))
+            .collect()
     }
 }

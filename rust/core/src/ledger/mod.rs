@@ -5,20 +5,20 @@
 //! nothing until the sweep comes by.
 
 mod copies;
-mod image;
-mod memory;
 mod planes;
+mod remembered;
+mod snapshot;
 
 use smallvec::SmallVec;
 
-pub use self::image::LedgerImage;
-pub use self::memory::Recollection;
 pub use self::planes::{Account, Plane, Role, Shelf};
+pub use self::remembered::Recollection;
+pub use self::snapshot::LedgerImage;
 use crate::bits;
 use crate::config::Time;
-use crate::event::FeedId;
-use crate::hash::EngineHash;
 use crate::tree::{Hold, Holder, LaneId, Owner, RunId, Scope, Slot, Span, Tree, owned_by};
+use crate::types::event::FeedId;
+use crate::types::hash::EngineHash;
 
 #[derive(Default)]
 pub struct Ledger {

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Ledger;
 use super::copies::Copies;
-use super::memory::{Memory, Recollection};
+use super::remembered::{Memory, Recollection};
 use crate::bits;
 use crate::config::Time;
-use crate::event::{FeedId, Tier};
 use crate::tree::{Holder, Owner};
+use crate::types::event::{FeedId, Tier};
 
 /// With more planes than this the sweep cannot wait. Live roles number a few thousand at most, so the
 /// limit in [`Holder::PLANES`] is never reached.

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::config::Time;
-use crate::event::Tier;
-use crate::hash::EngineHash;
 use crate::tree::Owner;
+use crate::types::event::Tier;
+use crate::types::hash::EngineHash;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Wait {

@@ -4,9 +4,9 @@ use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::event::FeedId;
-use crate::host::Host;
 use crate::tree::Owner;
+use crate::types::event::FeedId;
+use crate::types::host::Host;
 
 /// What a pool's registration says about who can use its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

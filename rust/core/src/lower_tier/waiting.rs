@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::config::{Config, Time};
-use crate::event::{FeedId, Tier};
-use crate::hash::{ContentHash, EngineHash};
 use crate::ledger::Shelf;
+use crate::types::event::{FeedId, Tier};
+use crate::types::hash::{ContentHash, EngineHash};
 
 /// What a store says of its blocks.
 #[derive(Clone, Copy, Debug)]

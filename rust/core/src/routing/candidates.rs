@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Load;
-use crate::matches::Matches;
+use crate::types::matches::Matches;
 
 type Worker<'a> = (&'a str, u32);
 

@@ -5,7 +5,7 @@ use super::runs::Stretch;
 use super::table::{Key, Table};
 use super::{LaneId, Position, RunId, Scope, Slot, Span, Tree, common_prefix, extend, truncate};
 use crate::bits;
-use crate::hash::{ContentHash, EngineHash};
+use crate::types::hash::{ContentHash, EngineHash};
 
 /// About as many cache misses as a core keeps in flight.
 const WARMED_NAMES: usize = 16;

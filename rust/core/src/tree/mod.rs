@@ -11,20 +11,20 @@
 mod arena;
 mod holds;
 mod ids;
-mod image;
 mod lanes;
+mod prefetch;
 mod runs;
 mod shard;
+mod snapshot;
 mod table;
-mod warming;
 
 use hashbrown::HashMap;
 
 pub use self::holds::{Hold, owned_by};
 pub use self::ids::{Holder, LaneId, Owner, Position, RunId, Scope, Slot, Span};
-pub use self::warming::Stage;
+pub use self::prefetch::Stage;
 use self::{arena::Arena, lanes::Lane, runs::Run, table::Table};
-use crate::hash::EngineHash;
+use crate::types::hash::EngineHash;
 
 #[derive(Default)]
 pub struct Tree {

@@ -6,8 +6,8 @@ use super::ids::RUN_BLOCKS;
 use super::table::Key;
 use super::{Hold, Position, RunId, Tree, common_prefix, extend, truncate};
 use crate::bits;
-use crate::hash::ContentHash;
 use crate::prefetch::prefetch;
+use crate::types::hash::ContentHash;
 
 const NO_RUN: RunId = RunId::MAX;
 /// How many siblings are read to learn whether a branch point is still one. Beyond that it stays marked.

@@ -1,16 +1,8 @@
-//! Bytes to events and queries, and matches to bytes.
+//! Bytes to events and queries, and matches to bytes. It knows nothing of the index.
 
-mod fields;
-mod json_ints;
-mod masks;
-mod msgpack;
-mod names;
-mod posted;
-mod reply;
-mod request;
-mod stream;
+mod codec;
+mod events;
+mod query;
 
-pub use self::posted::PostedBatch;
-pub use self::reply::{Format, decode_matches, encode_error, encode_matches};
-pub use self::request::{Request, RequestDecoder};
-pub use self::stream::BatchDecoder;
+pub use self::events::{BatchDecoder, PostedBatch};
+pub use self::query::{Format, Request, RequestDecoder, decode_matches, encode_error, encode_matches};

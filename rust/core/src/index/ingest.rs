@@ -1,0 +1,272 @@
+//! Batches of events, and what happens to the streams that carry them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLockWriteGuard;
+use serde::{Deserialize, Serialize};
+
+use super::{Directory, Feed, Fleet, Member, MemberId, MemberRole, Model};
+use crate::config::Time;
+use crate::model::{SLICE_BLOCKS, Source, Tally};
+use crate::tree::Stage;
+use crate::types::event::{Batch, EngineEvent, Event, FeedId, PoolAction, PoolEvent, Skip, Tier};
+use crate::wire::PostedBatch;
+
+/// What happened to a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    /// Batches are missing for good.
+    Gap,
+    BeganAtOne,
+    Restarted,
+    /// The connection dropped.
+    Away,
+    /// The publisher proved to be the same.
+    Back,
+}
+
+/// Something worth a line in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    BlockSizeAdopted,
+    BecameWorker,
+    #[serde(untagged)]
+    Skipped(Skip),
+}
+
+/// What applying some of an engine's events came to.
+#[derive(Default)]
+struct Outcome {
+    applied: usize,
+    resized: bool,
+    /// Whether the feed is complete, if that changed.
+    complete: Option<bool>,
+}
+
+impl Fleet {
+    /// Applies payloads in order. One that cannot be decoded counts as a gap.
+    pub fn ingest<'a>(
+        &self,
+        payloads: impl IntoIterator<Item = (FeedId, &'a [u8])>,
+        now: Time,
+    ) -> Vec<(FeedId, Notice)> {
+        let mut decoder = self.decoder.lock();
+        let batches: Vec<_> =
+            payloads.into_iter().map(|(feed, payload)| (feed, decoder.decode(payload))).collect();
+        let notices = self.apply(&batches, now);
+        decoder.recycle(batches.into_iter().map(|(_, batch)| batch));
+        notices
+    }
+
+    pub fn apply(&self, batches: &[(FeedId, Batch)], now: Time) -> Vec<(FeedId, Notice)> {
+        let directory = &mut *self.directory.lock();
+        let mut notices = Vec::new();
+        for (at, (feed, batch)) in batches.iter().enumerate() {
+            if batch.skipped.contains(&Skip::UndecodableBatch) {
+                self.mark_in(directory, *feed, Mark::Gap, now);
+            }
+            let found = self.apply_batch(directory, *feed, batch, &batches[at + 1..], now);
+            notices.extend(found.into_iter().map(|notice| (*feed, notice)));
+        }
+        notices.sort_unstable();
+        notices.dedup();
+        notices
+    }
+
+    fn apply_batch(
+        &self,
+        directory: &mut Directory,
+        id: FeedId,
+        batch: &Batch,
+        later: &[(FeedId, Batch)],
+        now: Time,
+    ) -> Vec<Notice> {
+        let Some(member_id) = directory.feeds.get(&id).map(|feed| feed.member) else { return Vec::new() };
+        let (mut notices, mut tally) = (Vec::new(), Tally::default());
+        let is_engine = |event: &Event| matches!(event, Event::Engine(_));
+        if directory.members[&member_id].spec.role == MemberRole::CentralPool
+            && batch.events.iter().any(is_engine)
+            && self.promote(directory, member_id).is_ok()
+        {
+            notices.push(Notice::BecameWorker);
+        }
+        batch.skipped.iter().for_each(|&reason| tally.skip(reason, 1));
+        for events in batch.events.chunk_by(|left, right| is_engine(left) == is_engine(right)) {
+            let (member, feed) =
+                (&directory.members[&member_id], directory.feeds.get_mut(&id).expect("it was just there"));
+            if !is_engine(&events[0]) {
+                self.apply_pool_events((id, feed), member, events, batch, &mut tally, now);
+                continue;
+            }
+            let Some(owner) = member.worker else {
+                tally.skip(Skip::EngineEventOnPool, events.len());
+                continue;
+            };
+            let source =
+                Source { owner, feed: id, tier: feed.tier, complete: feed.is_complete_for_engine(), now };
+            let outcome =
+                apply_engine_events(self.model_of(member), source, (events, batch), later, &mut tally);
+            notices.extend(outcome.resized.then_some(Notice::BlockSizeAdopted));
+            if let Some(complete) = outcome.complete {
+                (feed.has_gap, feed.began_at_one) = (!complete, false);
+            }
+        }
+        if tally.skipped.contains_key(&Skip::InternalError) {
+            let spec = directory.members[&member_id].spec.clone();
+            directory.note_reset(&spec.tenant, &spec.model);
+        }
+        notices.extend(tally.skipped.keys().copied().map(Notice::Skipped));
+        let counts = &mut directory.feeds.get_mut(&id).expect("it was just there").counts;
+        counts.batches += 1;
+        counts.engine_events += batch.engine_events;
+        counts.pool_events += batch.pool_events;
+        counts.tally.add(&tally);
+        notices
+    }
+
+    /// Returns how many events applied. `members` has the worker of each rank.
+    pub fn apply_posted(&self, posted: &PostedBatch, members: &BTreeMap<u32, MemberId>, now: Time) -> usize {
+        let directory = self.directory.lock();
+        let apply = |(rank, batch): (&u32, &Batch)| {
+            let member = directory.members.get(members.get(rank)?)?;
+            let source =
+                Source { owner: member.worker?, feed: FeedId::HTTP, tier: Tier::Npu, complete: true, now };
+            let (model, events) = (self.model_of(member), (&batch.events[..], batch));
+            Some(apply_engine_events(model, source, events, &[], &mut Tally::default()).applied)
+        };
+        posted.by_rank.iter().filter_map(apply).sum()
+    }
+
+    fn apply_pool_events(
+        &self,
+        (id, feed): (FeedId, &Feed),
+        member: &Member,
+        events: &[Event],
+        batch: &Batch,
+        tally: &mut Tally,
+        now: Time,
+    ) {
+        for event in events {
+            let Event::Pool(event) = event else { continue };
+            let names = &batch.names[event.names.clone()];
+            let models = self.models_for(event, member);
+            let mut found = 0;
+            for model in &models {
+                let applied = model.change(|index| {
+                    let found = index.apply_pool((id, member.reach(feed)), event, names, tally, now);
+                    index.keep_within_cap();
+                    found
+                });
+                applied
+                    .flatten()
+                    .map_or_else(|reason| tally.skip(reason, names.len().max(1)), |count| found += count);
+            }
+            match event.action {
+                PoolAction::Stored if models.is_empty() => tally.skip(Skip::UnknownModel, names.len()),
+                PoolAction::Removed => tally.skip(Skip::UnknownBlock, names.len().saturating_sub(found)),
+                _ => {}
+            }
+        }
+    }
+
+    /// Engine hashes do not include the model, so a store is never guessed further than this. A removal
+    /// that names none goes to all, since the guess may have been another when the block was stored.
+    fn models_for(&self, event: &PoolEvent, pool: &Member) -> Vec<Arc<Model>> {
+        let all = self.models.read();
+        if event.action == PoolAction::Cleared {
+            return all.values().flat_map(BTreeMap::values).cloned().collect();
+        }
+        let Some(models) =
+            all.get(if event.tenant.is_empty() { pool.spec.tenant.as_str() } else { &*event.tenant })
+        else {
+            return Vec::new();
+        };
+        let has_worker = |model: &&Arc<Model>| model.workers.load(Relaxed) > 0;
+        let named = models.get(&*event.model).filter(has_worker);
+        if event.action == PoolAction::Removed && named.is_none() {
+            return models.values().cloned().collect();
+        }
+        let mut served = models.values().filter(has_worker);
+        let only = || served.next().filter(|_| served.next().is_none());
+        named
+            .or_else(|| models.get(&pool.spec.model).filter(has_worker))
+            .or_else(only)
+            .into_iter()
+            .cloned()
+            .collect()
+    }
+
+    pub fn mark(&self, id: FeedId, mark: Mark, now: Time) {
+        self.mark_in(&mut self.directory.lock(), id, mark, now);
+    }
+
+    fn mark_in(&self, Directory { members, feeds, .. }: &mut Directory, id: FeedId, mark: Mark, now: Time) {
+        let Some(feed) = feeds.get_mut(&id) else { return };
+        match mark {
+            Mark::Gap => feed.has_gap = true,
+            Mark::BeganAtOne => feed.began_at_one = true,
+            Mark::Away | Mark::Back => feed.away = mark == Mark::Away,
+            Mark::Restarted => {
+                (feed.has_gap, feed.began_at_one, feed.away) = (false, false, false);
+                self.in_every_model(|index| index.unconfirm_pools(id, now));
+            }
+        }
+        let member = &members[&feed.member];
+        let Some(owner) = member.worker else { return };
+        let changed = self.model_of(member).change(|index| match mark {
+            Mark::Gap => index.unconfirm(owner, id, now),
+            Mark::BeganAtOne => {}
+            Mark::Away | Mark::Back => index.set_away(owner, id, feed.away),
+            Mark::Restarted => index.forget(owner, id, feed.tier == Tier::Npu, now),
+        });
+        feed.has_gap |= changed.is_err();
+    }
+}
+
+fn apply_engine_events(
+    model: &Model,
+    mut source: Source,
+    (events, batch): (&[Event], &Batch),
+    later: &[(FeedId, Batch)],
+    tally: &mut Tally,
+) -> Outcome {
+    let outcome = model.change(|index| {
+        // Later batches are most likely for the same model.
+        later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
+        let size = index.shape(source.owner).block_size;
+        let mut outcome = Outcome::default();
+        if index.learn(&source, batch) {
+            (source.complete, outcome.complete) = (false, Some(false));
+        }
+        outcome.resized = index.shape(source.owner).block_size != size;
+        let mut blocks = 0;
+        for event in events {
+            let Event::Engine(event) = event else { continue };
+            if blocks >= SLICE_BLOCKS {
+                RwLockWriteGuard::bump(index);
+                blocks = 0;
+            }
+            index
+                .apply(&source, event, batch, tally)
+                .map_or_else(|reason| tally.skip(reason, 1), |()| outcome.applied += 1);
+            match event {
+                EngineEvent::Store(store) => blocks += store.names.len(),
+                EngineEvent::Remove(remove) => blocks += remove.names.len(),
+                EngineEvent::Clear(medium) if source.tier_of(*medium) == source.tier => {
+                    (source.complete, outcome.complete) = (true, Some(true));
+                }
+                EngineEvent::Clear(_) => {}
+            }
+        }
+        index.keep_within_cap();
+        outcome
+    });
+    outcome.unwrap_or_else(|reason| {
+        tally.skip(reason, events.len());
+        Outcome::default()
+    })
+}

@@ -1,0 +1,205 @@
+//! One model's index: its workers, its pools and the tree that they share.
+
+mod clashes;
+mod groups;
+mod maintenance;
+mod matching;
+mod path;
+mod pool_events;
+mod recovery;
+mod remove;
+mod snapshot;
+mod status;
+mod store;
+mod workers;
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use serde::Serialize;
+
+pub use self::clashes::has_repeats;
+pub use self::maintenance::SLICE_BLOCKS;
+use self::maintenance::Upkeep;
+pub use self::snapshot::IndexImage;
+pub use self::status::{Holdings, IndexStatus};
+pub use self::workers::{Offload, Options};
+use self::workers::{Seating, Worker, Workers};
+use crate::config::{Config, Time};
+use crate::ledger::{Ledger, Role};
+use crate::lower_tier::{Pending, Pools, Waiting};
+use crate::tree::{Owner, Span, Stage};
+use crate::types::event::{Batch, EngineEvent, Event, FeedId, Medium, PoolEvent, Remove, Skip, Tier};
+use crate::types::hash::Shape;
+use crate::types::host::Host;
+
+/// More requests for memory than this are not in flight at once anyway.
+const WARMED_EVENTS: usize = 16;
+
+/// Where events come from, and when.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub owner: Owner,
+    pub feed: FeedId,
+    /// The tier of an event that names none.
+    pub tier: Tier,
+    /// No batch is missing since the publisher started or cleared its cache.
+    pub complete: bool,
+    pub now: Time,
+}
+
+/// What became of a feed's events.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Tally {
+    pub skipped: BTreeMap<Skip, u64>,
+    pub stored_blocks: u64,
+    pub orphan_blocks: u64,
+    pub salted_stores: u64,
+    pub pool_stored_blocks: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        other.skipped.iter().for_each(|(&reason, &count)| self.skip(reason, count as usize));
+        self.stored_blocks += other.stored_blocks;
+        self.orphan_blocks += other.orphan_blocks;
+        self.salted_stores += other.salted_stores;
+        self.pool_stored_blocks += other.pool_stored_blocks;
+    }
+
+    pub fn skip(&mut self, reason: Skip, count: usize) {
+        if count > 0 {
+            *self.skipped.entry(reason).or_default() += count as u64;
+        }
+    }
+}
+
+/// Aligned, so that readers who change the lock beside it do not take its first fields from each other.
+#[derive(Default)]
+#[repr(align(64))]
+pub struct Index {
+    config: Config,
+    ledger: Ledger,
+    workers: Workers,
+    pub pools: Pools,
+    pending: Pending,
+    /// Pool blocks that met their engine event, by the pool's feed.
+    joined: BTreeMap<FeedId, u64>,
+    has_lower_tier: bool,
+    seating: OnceLock<Seating>,
+    upkeep: Upkeep,
+    /// Kept between stores, to save an allocation.
+    spare_spans: Vec<Span>,
+}
+
+impl Index {
+    pub fn new(config: Config) -> Self {
+        Self { config, ..Self::default() }
+    }
+
+    pub fn add_worker(&mut self, member: u64, instance: &str, rank: u32, block_size: u32) -> Option<Owner> {
+        let owner = self.ledger.open(false)?;
+        self.workers.set(owner, Some(Worker::new(member, instance, rank, block_size)));
+        self.seating.take();
+        Some(owner)
+    }
+
+    pub fn remove_worker(&mut self, owner: Owner) {
+        self.workers.set(owner, None);
+        self.ledger.close(owner);
+        self.seating.take();
+    }
+
+    pub fn configure(&mut self, owner: Owner, options: Options, host: Option<Host>) {
+        let worker = &mut self.workers[owner];
+        (worker.options, worker.host) = (options, host);
+    }
+
+    fn seating(&self) -> &Seating {
+        self.seating.get_or_init(|| Seating::new(&self.workers))
+    }
+
+    /// The ways in which the workers cut prompts.
+    pub fn shapes(&self) -> &[Shape] {
+        &self.seating().shapes
+    }
+
+    pub fn shape(&self, owner: Owner) -> Shape {
+        self.workers[owner].groups.shape
+    }
+
+    /// Learns groups and block sizes from a whole batch, since a group's store may precede the one that
+    /// places it. Returns whether blocks of another shape had to be dropped.
+    pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
+        let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
+        let groups = &mut self.workers[source.owner].groups;
+        let shape = groups.shape;
+        if !groups.learn(on_device) {
+            return false;
+        }
+        self.seating.take();
+        if self.shape(source.owner) == shape {
+            return false;
+        }
+        let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
+        self.ledger.recast(source.owner, |_| Role::Retired);
+        self.workers[source.owner].waiting = Waiting::default();
+        had_blocks
+    }
+
+    /// Asks for memory that the first events of a batch will need.
+    pub fn warm(&self, batch: &Batch, stage: Stage) {
+        let tree = &self.ledger.tree;
+        for event in batch.events.iter().take(WARMED_EVENTS) {
+            match event {
+                Event::Engine(EngineEvent::Store(store)) => {
+                    store.parent.into_iter().for_each(|parent| tree.warm_block(parent, stage));
+                    batch.names[store.names.clone()]
+                        .iter()
+                        .take(1)
+                        .for_each(|&name| tree.warm_new(name, stage));
+                }
+                Event::Engine(EngineEvent::Remove(Remove { names, .. }))
+                | Event::Pool(PoolEvent { names, .. }) => {
+                    batch.names[names.clone()].iter().take(1).for_each(|&name| tree.warm_block(name, stage));
+                }
+                Event::Engine(EngineEvent::Clear(_)) => {}
+            }
+        }
+    }
+
+    pub fn apply(
+        &mut self,
+        source: &Source,
+        event: &EngineEvent,
+        batch: &Batch,
+        tally: &mut Tally,
+    ) -> Result<(), Skip> {
+        match event {
+            EngineEvent::Store(store) => self.store(source, store, batch, tally),
+            EngineEvent::Remove(remove) => {
+                self.remove(source, remove, &batch.names[remove.names.clone()], tally)
+            }
+            EngineEvent::Clear(medium) => {
+                self.clear(source, source.tier_of(*medium));
+                Ok(())
+            }
+        }
+    }
+
+    /// Forgets every block and pool, and keeps the workers.
+    pub fn reset(&mut self) {
+        self.ledger.reset();
+        for (owner, _) in std::mem::take(&mut self.pools).iter() {
+            self.ledger.close(owner);
+        }
+        self.workers.iter_mut().for_each(|(_, worker)| worker.waiting = Waiting::default());
+        (self.pending, self.upkeep, self.seating, self.spare_spans) = Default::default();
+    }
+}
+
+impl Source {
+    pub fn tier_of(&self, medium: Option<Medium>) -> Tier {
+        medium.map_or(self.tier, |medium| medium.tier)
+    }
+}

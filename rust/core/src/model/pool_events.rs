@@ -1,0 +1,165 @@
+//! Pool events, and their join with what engines have said.
+
+use smallvec::SmallVec;
+
+use super::remove::Names;
+use super::{Index, Tally};
+use crate::bits;
+use crate::config::Time;
+use crate::ledger::{Role, Shelf};
+use crate::lower_tier::Reach;
+use crate::tree::{Owner, Span};
+use crate::types::event::{FeedId, PoolAction, PoolEvent, Skip, Tier};
+use crate::types::hash::EngineHash;
+
+impl Index {
+    /// Returns how many of the event's blocks the model had, if it is a removal.
+    pub fn apply_pool(
+        &mut self,
+        (feed, reach): (FeedId, Reach),
+        event: &PoolEvent,
+        names: &[EngineHash],
+        tally: &mut Tally,
+        now: Time,
+    ) -> Result<usize, Skip> {
+        self.has_lower_tier = true;
+        let tier = event.tier.unwrap_or(Tier::Cpu);
+        let pool = self.pools.find(feed, &event.backend);
+        match (event.action, pool) {
+            (PoolAction::Stored, _) => {
+                let pool = pool
+                    .or_else(|| self.add_backend(feed, &event.backend, reach))
+                    .ok_or(Skip::TooManyBackends)?;
+                self.pool_store(pool, tier, names, now);
+                tally.pool_stored_blocks += names.len() as u64;
+            }
+            (PoolAction::Removed, Some(pool)) => return Ok(self.pool_remove(pool, tier, names, now)),
+            (PoolAction::Cleared, Some(pool)) => {
+                let is_cleared = |tier| event.tier.is_none_or(|named| named == tier);
+                self.upkeep.count_additions(self.ledger.account(pool).blocks(|_| true));
+                self.ledger.recast(pool, |plane| match plane.role {
+                    Role::Cache(shelf) if is_cleared(shelf.tier) => Role::Cleared(now),
+                    Role::Cleared(_) => Role::Retired,
+                    role => role,
+                });
+                self.pending.drop_where(|wait| wait.pool == pool && is_cleared(wait.tier));
+            }
+            (_, None) => {}
+        }
+        Ok(0)
+    }
+
+    /// A restarted pool may have kept its blocks, and will not announce them again.
+    pub fn unconfirm_pools(&mut self, feed: FeedId, now: Time) {
+        for pool in self.end_waits(feed) {
+            self.unconfirm(pool, feed, now);
+        }
+    }
+
+    pub fn remove_pools(&mut self, feed: FeedId) {
+        for pool in self.end_waits(feed) {
+            self.pools.remove(pool);
+            self.ledger.close(pool);
+        }
+        self.joined.remove(&feed);
+    }
+
+    /// Returns the feed's backends.
+    fn end_waits(&mut self, feed: FeedId) -> Vec<Owner> {
+        let pools = self.pools.of_feed(feed);
+        if !pools.is_empty() {
+            self.pending
+                .drop_where(|wait| self.pools.get(wait.pool).is_none_or(|backend| backend.feed == feed));
+        }
+        pools
+    }
+
+    fn add_backend(&mut self, feed: FeedId, label: &str, reach: Reach) -> Option<Owner> {
+        let pool = self.ledger.open(true)?;
+        self.pools.add(pool, feed, label, reach);
+        Some(pool)
+    }
+
+    fn pool_store(&mut self, pool: Owner, tier: Tier, names: &[EngineHash], now: Time) {
+        let mut rest = Names::new(names);
+        while let Some(next) = rest.next(&self.ledger, |name, _| self.ledger.agreed(name, |_| true)) {
+            match next {
+                Ok(span) => self.pool_hold(pool, tier, span, now),
+                Err(name) => self.pending.add(name, pool, tier, now),
+            }
+        }
+        self.upkeep.count_additions(names.len());
+    }
+
+    fn pool_remove(&mut self, pool: Owner, tier: Tier, names: &[EngineHash], now: Time) -> usize {
+        let mut found = 0;
+        if !self.pending.is_empty() {
+            found += names.iter().filter(|&&name| self.pending.remove(name, pool, tier)).count();
+        }
+        let mut rest = Names::new(names);
+        while let Some(next) =
+            rest.next(&self.ledger, |name, likely| self.ledger.known_near(pool, name, likely))
+        {
+            found += next.map_or(0, |span| {
+                bits::count(self.ledger.evict(pool, span, |shelf| shelf.tier == tier, None, now))
+            });
+        }
+        self.upkeep.count_additions(found);
+        found
+    }
+
+    /// Gives newly placed blocks to the pools that waited for them.
+    pub(super) fn join_pools(&mut self, span: Span, now: Time) {
+        if self.pending.is_empty() {
+            return;
+        }
+        let mut joins: SmallVec<[(Owner, Tier, u64); 2]> = SmallVec::new();
+        for slot in self.ledger.tree.uncontested(span).slots() {
+            let waits = self.pending.take(self.ledger.tree.name(slot));
+            for wait in waits.iter().filter(|wait| now.saturating_sub(wait.since) < self.config.pending_ttl) {
+                match joins.iter_mut().find(|(pool, tier, _)| (*pool, *tier) == (wait.pool, wait.tier)) {
+                    Some((_, _, mask)) => *mask |= slot.span().mask,
+                    None => joins.push((wait.pool, wait.tier, slot.span().mask)),
+                }
+            }
+        }
+        for (pool, tier, mask) in joins {
+            self.pool_hold(pool, tier, span.within(mask), now);
+        }
+    }
+
+    fn pool_hold(&mut self, pool: Owner, tier: Tier, span: Span, now: Time) {
+        let Some(feed) = self.pools.get(pool).map(|backend| backend.feed) else { return };
+        let holder =
+            self.ledger.holder(pool, Role::Cache(Shelf { feed, tier, group: None, confirmed: true }));
+        self.ledger.add(holder, span, now);
+        *self.joined.entry(feed).or_default() += bits::count(span.mask) as u64;
+        self.revive_ancestors(pool, span, now);
+    }
+
+    /// Connectors skip blocks that the pool has, so a store is a sign of life of everything before it.
+    fn revive_ancestors(&mut self, pool: Owner, of: Span, now: Time) {
+        let mut end = self.ledger.tree.parent(self.ledger.tree.position(of.last()));
+        let own_run = self.ledger.tree.run_of(of.lane);
+        loop {
+            let Some(segment) = self.ledger.tree.ascend(end).next() else { return };
+            end = self.ledger.tree.above(segment.run);
+            let holds = self
+                .ledger
+                .run_holds(pool, segment.run, bits::below(segment.len), |role| role.shelf().is_some());
+            let mut was_fresh = !holds.is_empty();
+            for hold in holds {
+                let Role::Cache(shelf) = self.ledger.plane(hold.holder).role else { continue };
+                if hold.stamp != now || !shelf.confirmed {
+                    let heir = self.ledger.holder(pool, Role::Cache(Shelf { confirmed: true, ..shelf }));
+                    self.ledger.transfer(&hold, heir, now);
+                    was_fresh = false;
+                }
+            }
+            // A store in this very millisecond has been this way.
+            if was_fresh && segment.run != own_run {
+                return;
+            }
+        }
+    }
+}

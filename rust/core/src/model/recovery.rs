@@ -1,0 +1,110 @@
+//! Gaps, restarts and dropped connections, and how traffic confirms blocks again.
+
+use super::{Index, Source};
+use crate::bits;
+use crate::config::Time;
+use crate::ledger::{Role, Shelf};
+use crate::lower_tier::Waiting;
+use crate::tree::{Owner, Slot, Span};
+use crate::types::event::{Attention, FeedId};
+use crate::types::hash::EngineHash;
+
+impl Index {
+    pub fn set_away(&mut self, owner: Owner, feed: FeedId, away: bool) {
+        self.ledger.set_away(owner, feed, away);
+    }
+
+    /// Keeps a feed's blocks, but reports them no more.
+    pub fn unconfirm(&mut self, owner: Owner, feed: FeedId, now: Time) {
+        let doubted = |shelf: Shelf| Shelf { confirmed: shelf.confirmed && shelf.feed != feed, ..shelf };
+        self.ledger.recast(owner, |plane| {
+            plane.role.shelf().map_or(plane.role, |&shelf| Role::Cache(doubted(shelf)))
+        });
+        if !owner.is_pool() {
+            self.workers[owner].waiting.reshelve(|shelf| Some(doubted(shelf)), now);
+        }
+    }
+
+    /// Drops a feed's blocks. If the engine itself is new, what its names and groups meant goes too.
+    pub fn forget(&mut self, owner: Owner, feed: FeedId, is_new_engine: bool, now: Time) {
+        self.ledger.set_away(owner, feed, false);
+        self.ledger.recast(owner, |plane| match plane.role {
+            Role::Cache(shelf) if shelf.feed == feed => Role::Retired,
+            Role::Recalled(_) | Role::Cleared(_) if is_new_engine => Role::Retired,
+            role => role,
+        });
+        let is_empty = self.ledger.account(owner).blocks(|plane| plane.role != Role::Retired) == 0;
+        let worker = &mut self.workers[owner];
+        if !is_new_engine {
+            return worker.waiting.reshelve(|shelf| (shelf.feed != feed).then_some(shelf), now);
+        }
+        worker.waiting = Waiting::default();
+        if is_empty {
+            worker.groups = worker.groups.unlearned();
+            self.seating.take();
+        }
+    }
+
+    /// A full-attention device store shows that the engine holds the whole prefix up to its parent.
+    pub(super) fn confirm_prefix(&mut self, source: &Source, shelf: Shelf, parent: EngineHash) {
+        let owner = source.owner;
+        let Some(known) = self.ledger.known_to(owner, parent) else {
+            if let Some(lent) = self.ledger.agreed(parent, |_| true) {
+                self.borrow_prefix(source, shelf, lent.slot);
+            }
+            return;
+        };
+        let doubted = Role::Cache(Shelf { confirmed: false, ..shelf });
+        if !self.ledger.owner_holds(owner, known.slot.span(), |&role| role == doubted).is_empty() {
+            self.confirm_path(owner, shelf, known.slot);
+        }
+    }
+
+    fn confirm_path(&mut self, owner: Owner, shelf: Shelf, end: Slot) {
+        let doubted = Role::Cache(Shelf { confirmed: false, ..shelf });
+        let holder = self.ledger.holder(owner, Role::Cache(shelf));
+        let tree = &self.ledger.tree;
+        for segment in tree.ascend(tree.position(end)).collect::<Vec<_>>() {
+            for hold in
+                self.ledger.run_holds(owner, segment.run, bits::below(segment.len), |&role| role == doubted)
+            {
+                self.ledger.transfer(&hold, holder, 0);
+            }
+        }
+    }
+
+    /// Takes over another worker's names for the prefix, without which its removals could not be followed.
+    fn borrow_prefix(&mut self, source: &Source, shelf: Shelf, end: Slot) {
+        let spans = self.named_prefix(end);
+        // First, since a block that waited brings its copies, and the borrowed one is among them.
+        self.attach_waiting(source.owner, &spans, source.now);
+        let followed = self.workers[source.owner].groups.followed();
+        let full: Vec<_> = followed
+            .filter(|(group, _)| group.attention == Attention::Full)
+            .map(|(group, stride)| (group.index, stride))
+            .collect();
+        for (index, stride) in full {
+            let shelf = Shelf { group: Some(index), ..shelf };
+            let holder = self.ledger.holder(source.owner, Role::Cache(shelf));
+            for span in &spans {
+                let tree = &self.ledger.tree;
+                let span = span.within(bits::strided(tree.depth(tree.run_of(span.lane)), stride));
+                self.ledger.add(holder, span, 0);
+            }
+            self.confirm_path(source.owner, shelf, end);
+        }
+    }
+
+    /// The chain of undisputed names that ends in `end`, as far up as it is known.
+    fn named_prefix(&self, end: Slot) -> Vec<Span> {
+        let tree = &self.ledger.tree;
+        let above = |slot: &Slot| {
+            let start = tree.lane_start(slot.lane());
+            let parent = self.ledger.agreed(tree.parent_name(start)?, |_| true)?.slot;
+            (tree.position(parent) == tree.parent(tree.position(start))).then_some(parent)
+        };
+        let up_to =
+            |slot: Slot| tree.uncontested(tree.listed(slot.lane()).within(bits::below(slot.offset() + 1)));
+        std::iter::successors(Some(end), above).map(up_to).collect()
+    }
+}

@@ -1,0 +1,67 @@
+//! Asks for the memory that later work will need, one dependent step at a time. Changes nothing.
+
+use super::table::Key;
+use super::{LaneId, Position, Scope, Slot, Tree};
+use crate::prefetch::prefetch;
+use crate::types::hash::EngineHash;
+
+/// Each stage reads what the one before asked for, so some other work should pass in between.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Bucket,
+    Entry,
+    Lane,
+    Run,
+    Arrays,
+}
+
+impl Stage {
+    /// The latest first, which is the order for a pipeline's nearest item to its farthest.
+    pub const PIPELINE: [Self; 5] = [Self::Arrays, Self::Run, Self::Lane, Self::Entry, Self::Bucket];
+}
+
+impl Tree {
+    /// For entering this name.
+    #[inline]
+    pub fn warm_new(&self, name: EngineHash, stage: Stage) {
+        let key = Key::new(name.0, Scope::SHARED.0);
+        match stage {
+            Stage::Lane => self.names.warm(key),
+            Stage::Arrays => self.names.warm_entry(key, true),
+            _ => {}
+        }
+    }
+
+    /// For work on the block of this name.
+    #[inline]
+    pub fn warm_block(&self, name: EngineHash, stage: Stage) {
+        let key = Key::new(name.0, Scope::SHARED.0);
+        match stage {
+            Stage::Bucket => self.names.warm(key),
+            Stage::Entry => self.names.warm_entry(key, false),
+            _ => self.names.guess(key).into_iter().for_each(|slot| self.warm_lane(Slot(slot).lane(), stage)),
+        }
+    }
+
+    pub fn warm_lane(&self, id: LaneId, stage: Stage) {
+        let lane = &self.lanes[id];
+        match stage {
+            Stage::Bucket | Stage::Entry => {}
+            Stage::Lane => prefetch(lane),
+            Stage::Run => {
+                prefetch(&self.runs[lane.run]);
+                prefetch(&lane.names[..]);
+                prefetch(&self.lanes[lane.above]);
+            }
+            Stage::Arrays => {
+                let run = &self.runs[lane.run];
+                prefetch(&run.holds[..run.holds.len().min(8)]);
+                prefetch(&run.contents[..run.contents.len().min(1)]);
+                if run.parent != Position::ROOT {
+                    prefetch(&self.runs[run.parent.run()]);
+                    prefetch(&self.lanes[lane.above].names[..]);
+                }
+            }
+        }
+    }
+}

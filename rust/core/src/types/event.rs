@@ -1,0 +1,223 @@
+//! Events as the index takes them: decoded, with their tokens already hashed.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::hash::{ContentHash, EngineHash};
+
+/// One stream of events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FeedId(pub u64);
+
+impl FeedId {
+    /// Stands for `POST /events`, which has no stream.
+    pub const HTTP: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    Npu,
+    Cpu,
+    Disk,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Medium {
+    pub tier: Tier,
+    /// Spelled as the store connectors do, which only announce a write to a pool.
+    pub announces: bool,
+}
+
+impl Medium {
+    pub(crate) fn parse(name: &[u8]) -> Option<Self> {
+        let any_of = |names: &[&str]| names.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()));
+        let tier = if name == b"GPU" || any_of(&["gpu", "npu", "xpu", "hbm", "device"]) {
+            Tier::Npu
+        } else if any_of(&["cpu", "cpu_pinned", "host", "memory"]) {
+            Tier::Cpu
+        } else if any_of(&["disk", "storage", "ssd", "nvme", "dfs", "nof_ssd", "fs", "obj", "external"]) {
+            Tier::Disk
+        } else {
+            return None;
+        };
+        Some(Self { tier, announces: matches!(name, b"cpu" | b"disk") })
+    }
+}
+
+/// What a cache group needs before it can serve a boundary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attention {
+    /// Every block before it.
+    Full,
+    /// The blocks under a window of this many tokens.
+    Window(u32),
+    /// The one block that ends there.
+    State,
+    /// Nothing: encoders keep no prefix.
+    Unused,
+}
+
+impl Attention {
+    pub(crate) fn parse(kind: &[u8], window: Option<u32>) -> Self {
+        let is = |known: &str| {
+            kind.iter().filter(|&&byte| byte != b'_').map(u8::to_ascii_lowercase).eq(known.bytes())
+        };
+        if kind == b"full_attention" {
+            Self::Full
+        } else if is("slidingwindow") || is("slidingwindowmla") || is("chunkedlocalattention") {
+            // A window of unknown size may need everything.
+            Self::Window(window.unwrap_or(u32::MAX))
+        } else if is("mamba") {
+            Self::State
+        } else if is("encoderonlyattention") || is("crossattention") {
+            Self::Unused
+        } else {
+            Self::Full
+        }
+    }
+}
+
+/// Cache groups are numbered below this.
+pub const MAX_GROUPS: u8 = 128;
+
+/// Why an event was not used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Skip {
+    /// The payload is no batch of events.
+    UndecodableBatch,
+    /// A field is missing or has the wrong type.
+    Malformed,
+    UnknownKind,
+    UnknownMedium,
+    /// The block would be its own ancestor.
+    Cycle,
+    /// A removal of a block that is not held there; counted by block.
+    UnknownBlock,
+    /// The blocks are not of their group's size.
+    BlockSizeMismatch,
+    /// The group's blocks are smaller than the index's, or no multiple of them.
+    FinerGroup,
+    /// The group has no say in prefix hits.
+    UnusedGroup,
+    /// A pool event names no hash, and its key holds none.
+    NoHash,
+    /// A pool event is about the device.
+    PoolDeviceMedium,
+    /// A pool event belongs to no model that has a worker.
+    UnknownModel,
+    TooManyBackends,
+    /// An engine's event came on the stream of a node pool.
+    EngineEventOnPool,
+    /// The index failed, and the model was reset.
+    InternalError,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Store {
+    /// In [`Batch::names`].
+    pub names: Range<usize>,
+    /// In [`Batch::contents`]: one per name, or none if the blocks must be placed by their names.
+    pub contents: Range<usize>,
+    pub parent: Option<EngineHash>,
+    pub medium: Option<Medium>,
+    pub group: Option<u8>,
+    pub attention: Option<Attention>,
+    /// Zero if the event does not say.
+    pub block_size: u32,
+    pub eagle: bool,
+    pub salted: bool,
+    /// The contents only stand in for tokens, so a name that is known keeps its place.
+    pub tentative: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Remove {
+    pub names: Range<usize>,
+    pub medium: Option<Medium>,
+    pub group: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolAction {
+    Stored,
+    Removed,
+    Cleared,
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolEvent {
+    pub action: PoolAction,
+    pub names: Range<usize>,
+    pub tier: Option<Tier>,
+    pub backend: Box<str>,
+    /// Empty if the event names none, as is the tenant.
+    pub model: Box<str>,
+    pub tenant: Box<str>,
+}
+
+#[derive(Clone, Debug)]
+pub enum EngineEvent {
+    Store(Store),
+    Remove(Remove),
+    Clear(Option<Medium>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Engine(EngineEvent),
+    Pool(PoolEvent),
+}
+
+/// The events of one message, in order. Like neighbours may be merged into one.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub events: Vec<Event>,
+    pub names: Vec<EngineHash>,
+    pub contents: Vec<ContentHash>,
+    /// What the decoder left out.
+    pub skipped: Vec<Skip>,
+    /// How many events came, before merging and skipping.
+    pub engine_events: u64,
+    pub pool_events: u64,
+}
+
+impl Batch {
+    /// Adds a store of these blocks; the ranges in `store` are filled in.
+    pub fn push_store(&mut self, names: &[EngineHash], contents: &[ContentHash], store: &Store) {
+        let (names, contents) = (append(&mut self.names, names), append(&mut self.contents, contents));
+        self.events.push(Event::Engine(EngineEvent::Store(Store { names, contents, ..*store })));
+    }
+
+    /// Adds a removal of these blocks; the range in `remove` is filled in.
+    pub fn push_remove(&mut self, names: &[EngineHash], remove: &Remove) {
+        let names = append(&mut self.names, names);
+        self.events.push(Event::Engine(EngineEvent::Remove(Remove { names, ..*remove })));
+    }
+
+    pub(crate) fn items(&self) -> usize {
+        self.events.len() + self.names.len() + self.contents.len() + self.skipped.len()
+    }
+
+    pub(crate) fn emptied(mut self) -> Self {
+        self.events.clear();
+        self.names.clear();
+        self.contents.clear();
+        self.skipped.clear();
+        Self { engine_events: 0, pool_events: 0, ..self }
+    }
+
+    pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {
+        self.events.iter().filter_map(|event| match event {
+            Event::Engine(EngineEvent::Store(store)) => Some(store),
+            _ => None,
+        })
+    }
+}
+
+pub(crate) fn append<T: Copy>(all: &mut Vec<T>, more: &[T]) -> Range<usize> {
+    all.extend_from_slice(more);
+    all.len() - more.len()..all.len()
+}

@@ -1,0 +1,116 @@
+//! A question about a prompt.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+
+use crate::config::Config;
+use crate::error::Error;
+use crate::types::hash::{ContentHash, Shape};
+
+pub const DEFAULT_TENANT: &str = "default";
+
+/// The tokens that an image or a sound stands on.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Media {
+    pub id: String,
+    pub offset: u32,
+    pub length: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Prompt<'a> {
+    Tokens(&'a [u32]),
+    Hashes(&'a [ContentHash]),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Query<'a> {
+    pub model: &'a str,
+    pub tenant: &'a str,
+    pub prompt: Prompt<'a>,
+    /// The size in which a token query wants its ends; zero for each worker's own.
+    pub block_size: u32,
+    /// Empty for the base model.
+    pub lora_name: &'a str,
+    pub cache_salt: &'a str,
+    pub media: &'a [Media],
+    /// Whether a hash query's `matched_tokens` counts tokens rather than blocks.
+    pub in_tokens: bool,
+}
+
+/// Media may touch each block this often on average; more is no real prompt, and would cost without bound.
+const MEDIA_PER_BLOCK: usize = 16;
+
+impl<'a> Query<'a> {
+    pub fn new(model: &'a str, prompt: Prompt<'a>) -> Self {
+        Self {
+            model,
+            tenant: DEFAULT_TENANT,
+            prompt,
+            block_size: 0,
+            lora_name: "",
+            cache_salt: "",
+            media: &[],
+            in_tokens: false,
+        }
+    }
+
+    pub(crate) fn check(&self, config: &Config) -> Result<(), Error> {
+        match self.prompt {
+            Prompt::Tokens(tokens) => config.check_length("token_ids", tokens.len())?,
+            Prompt::Hashes(hashes) => config.check_length("block_hashes", hashes.len())?,
+        }
+        config.check_name("model", self.model)?;
+        config.check_name("tenant_id", self.tenant)?;
+        config.check_name("lora_name", self.lora_name)?;
+        config.check_name("cache_salt", self.cache_salt)?;
+        self.media.iter().try_for_each(|media| config.check_name("media.id", &media.id))
+    }
+
+    /// The prompt as the tree knows it from workers of this shape.
+    pub(crate) fn path(&self, shape: Shape, config: &Config) -> Result<Cow<'a, [ContentHash]>, Error> {
+        let mut path = match self.prompt {
+            Prompt::Tokens(tokens) => Cow::Owned(shape.hashes(tokens).collect()),
+            Prompt::Hashes(hashes) => Cow::Borrowed(hashes),
+        };
+        if !self.media.is_empty() {
+            self.add_media(path.to_mut(), shape.block_size as usize)?;
+        }
+        let has_identity = !(self.lora_name.is_empty() && self.cache_salt.is_empty());
+        if config.identities && has_identity && !path.is_empty() {
+            path.to_mut()[0] = path[0].rooted(self.lora_name.as_bytes(), self.cache_salt.as_bytes());
+        }
+        Ok(path)
+    }
+
+    fn add_media(&self, path: &mut [ContentHash], block_size: usize) -> Result<(), Error> {
+        let mut in_order: Vec<&Media> = self.media.iter().filter(|media| media.length > 0).collect();
+        in_order.sort_by_key(|media| media.offset);
+        let mut budget = MEDIA_PER_BLOCK * (path.len() + in_order.len());
+        for media in in_order {
+            let end = (media.offset as usize + media.length as usize).div_ceil(block_size).min(path.len());
+            let blocks = &mut path[(media.offset as usize / block_size).min(end)..end];
+            budget =
+                budget.checked_sub(blocks.len()).ok_or_else(|| Error::field("media", "items overlap"))?;
+            for block in blocks {
+                *block = block.with_media(media.id.as_bytes());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Config {
+    pub fn check_length(&self, field: &'static str, length: usize) -> Result<(), Error> {
+        at_most(length, field, "max_query_tokens", self.max_query_tokens)
+    }
+
+    pub(crate) fn check_name(&self, field: &'static str, name: &str) -> Result<(), Error> {
+        at_most(name.len(), field, "max_name_bytes", self.max_name_bytes)
+    }
+}
+
+fn at_most(size: usize, field: &'static str, setting: &'static str, limit: usize) -> Result<(), Error> {
+    if size > limit { Err(Error::Limit { field, setting, limit }) } else { Ok(()) }
+}

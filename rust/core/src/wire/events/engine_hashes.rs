@@ -1,0 +1,76 @@
+//! The spellings of an engine hash, each reduced to its last 64 bits.
+
+use crate::types::hash::EngineHash;
+use crate::wire::codec::msgpack::{Fault, Item, Reader};
+
+const HEX_DIGITS: usize = 16;
+
+impl Reader<'_> {
+    #[inline]
+    pub fn name(&mut self) -> Result<EngineHash, Fault> {
+        if let [0xcf | 0xd3, rest @ ..] = self.rest
+            && let Some((word, rest)) = rest.split_first_chunk()
+        {
+            self.rest = rest;
+            return Ok(EngineHash(u64::from_be_bytes(*word)));
+        }
+        match self.item()? {
+            Item::Unsigned(value) => Ok(EngineHash(value)),
+            Item::Negative(value) => Ok(EngineHash(value.cast_unsigned())),
+            Item::Bytes(bytes) if !bytes.is_empty() => {
+                let last = &bytes[bytes.len().saturating_sub(8)..];
+                Ok(EngineHash(last.iter().fold(0, |name, &byte| name << 8 | u64::from(byte))))
+            }
+            Item::Text(text) => from_text(text).ok_or(Fault::WrongType),
+            _ => Err(Fault::WrongType),
+        }
+    }
+}
+
+/// Hex, or decimal if it can be and has not the length of a hex word.
+pub fn from_text(text: &[u8]) -> Option<EngineHash> {
+    let text = str::from_utf8(text).ok()?.trim();
+    if let Some(digits) = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+        return from_hex(digits);
+    }
+    let decimal = || text.parse().or_else(|_| text.parse().map(i64::cast_unsigned)).ok().map(EngineHash);
+    if text.len() == HEX_DIGITS || text.len() > "18446744073709551615".len() {
+        from_hex(text).or_else(decimal)
+    } else {
+        decimal().or_else(|| from_hex(text))
+    }
+}
+
+fn from_hex(digits: &str) -> Option<EngineHash> {
+    let is_hex = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let last = is_hex.then(|| &digits[digits.len().saturating_sub(HEX_DIGITS)..])?;
+    u64::from_str_radix(last, 16).ok().map(EngineHash)
+}
+
+/// A connector's key has the hash as its longest hex field; where that stands differs between releases.
+pub fn from_object_key(key: &[u8]) -> Option<EngineHash> {
+    let key = str::from_utf8(key).ok()?;
+    let fields = key.split('@').filter(|field| field.len() >= HEX_DIGITS && key.contains('@'));
+    let longest =
+        fields.filter_map(|field| Some((field.len(), from_hex(field)?))).max_by_key(|&(len, _)| len);
+    longest.map(|(_, name)| name).or_else(|| from_text(key.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_decimal_only_where_it_cannot_be_a_hex_digest() {
+        let name = |text: &str| from_text(text.as_bytes()).map(|name| name.0);
+        assert_eq!(name(" 123 "), Some(123));
+        assert_eq!(name("-1"), Some(u64::MAX));
+        assert_eq!(name("18446744073709551615"), Some(u64::MAX));
+        assert_eq!(name("0x10"), Some(16));
+        assert_eq!(name("ff"), Some(255));
+        assert_eq!(name("1234567890123456"), Some(0x1234_5678_9012_3456));
+        assert_eq!(name(&format!("{:064}", 10)), Some(16));
+        assert_eq!(name("block"), None);
+        assert_eq!(name(""), None);
+    }
+}
