@@ -152,7 +152,7 @@ class EventBatch:
     def dp_ranks(self) -> list[int]: ...
 
 @type_check_only
-class FeedStatus(TypedDict):
+class StreamStatus(TypedDict):
     complete: bool
     upper_bound: bool
     block_size: int  # in use: the registered size until the events say otherwise
@@ -216,7 +216,7 @@ class QueryStats(TypedDict):
 class Index:
     """What every worker of every model holds.
 
-    A *member* is one registration and a *feed* one of its streams. Both are numbers that are never used
+    A *member* is one registration and a *stream* one of its subscriptions. Both are numbers that are never used
     twice and that a snapshot keeps. A call with the number of a removed one does nothing.
     """
 
@@ -248,14 +248,14 @@ class Index:
         restores_all_groups: bool,
     ) -> None: ...
     def remove_member(self, member: int) -> None:
-        """Drops its feeds and blocks; no later answer names it."""
-    def add_feed(self, member: int, url: str, tier: _Tier) -> int:
+        """Drops its streams and blocks; no later answer names it."""
+    def add_stream(self, member: int, url: str, tier: _Tier) -> int:
         """`tier` is the highest that named the URL, and `npu` for a bare `endpoint`."""
-    def move_feed(self, feed: int, url: str) -> None:
+    def move_stream(self, stream: int, url: str) -> None:
         """Keeps its blocks; the new host decides which pools are in reach."""
-    def remove_feed(self, feed: int) -> None:
+    def remove_stream(self, stream: int) -> None:
         """Drops the blocks that came through it."""
-    def mark(self, feed: int, what: Literal["gap", "began_at_one", "restarted", "away", "back"]) -> None:
+    def mark(self, stream: int, what: Literal["gap", "began_at_one", "restarted", "away", "back"]) -> None:
         """Tells what happened to a stream; the core knows what that means for engines and for pools.
 
         gap: batches are missing for good. began_at_one: the first batch had number 1, which is a gap
@@ -263,9 +263,9 @@ class Index:
         `back` or `restarted`.
         """
     def ingest(self, batches: Sequence[tuple[int, bytes]]) -> list[tuple[int, str]]:
-        """Applies (feed, payload) pairs in order, and returns the (feed, reason) pairs worth logging.
+        """Applies (stream, payload) pairs in order, and returns the (stream, reason) pairs worth logging.
 
-        An undecodable payload counts as a gap. A reason is a key of `FeedStatus.skipped`,
+        An undecodable payload counts as a gap. A reason is a key of `StreamStatus.skipped`,
         `block_size_adopted` or `became_worker`.
         """
     def decode_events(self, body: bytes) -> EventBatch: ...
@@ -306,7 +306,7 @@ class Index:
         """
     def maintain(self) -> None:
         """Expires and sweeps what is due, in slices. Call it about once a second."""
-    def feed_status(self, feed: int) -> FeedStatus | None: ...
+    def stream_status(self, stream: int) -> StreamStatus | None: ...
     def member_status(self, member: int) -> MemberStatus | None: ...
     def model_status(self) -> list[ModelStatus]: ...
     def query_stats(self) -> QueryStats: ...

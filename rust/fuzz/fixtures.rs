@@ -1,11 +1,11 @@
-//! What the fuzz targets share: a fleet with something in every table, and a way to exercise one.
+//! What the fuzz targets share: an index with something in every table, and a way to exercise one.
 
-use kvconductor_core::{Config, FeedId, Fleet, MemberId, MemberRole, MemberSpec, Prompt, Query, Tier};
+use kvconductor_core::{Config, Index, MemberId, MemberRole, MemberSpec, Prompt, Query, StreamId, Tier};
 use serde_json::json;
 
 pub const WORKER: MemberId = MemberId(1);
 /// Of two workers and a pool.
-pub const FEEDS: [FeedId; 3] = [FeedId(2), FeedId(4), FeedId(6)];
+pub const STREAMS: [StreamId; 3] = [StreamId(2), StreamId(4), StreamId(6)];
 
 /// A payload with every kind of event.
 pub fn payload() -> Vec<u8> {
@@ -23,13 +23,13 @@ pub fn payload() -> Vec<u8> {
     rmp_serde::to_vec(&json!([0.5, events, 0])).unwrap()
 }
 
-pub fn fleet() -> Fleet {
-    let fleet = Fleet::new(Config::default());
+pub fn index() -> Index {
+    let index = Index::new(Config::default());
     for (instance, role) in
         [("a", MemberRole::Worker), ("b", MemberRole::Worker), ("pool", MemberRole::NodePool)]
     {
         let (model, tenant) = ("m".into(), "default".into());
-        let member = fleet.add_member(MemberSpec {
+        let member = index.add_member(MemberSpec {
             instance: instance.into(),
             rank: 0,
             model,
@@ -37,17 +37,17 @@ pub fn fleet() -> Fleet {
             block_size: 2,
             role,
         });
-        let feed = fleet.add_feed(member.unwrap(), "tcp://127.0.0.1:1", Tier::Npu);
-        fleet.ingest([(feed, &payload()[..])], 1);
+        let stream = index.add_stream(member.unwrap(), "tcp://127.0.0.1:1", Tier::Npu);
+        index.ingest([(stream, &payload()[..])], 1);
     }
-    fleet
+    index
 }
 
-/// Queries a fleet, and lets its lifetimes pass.
-pub fn exercise(fleet: &Fleet) {
-    let _ = fleet.query(&Query::new("m", Prompt::Tokens(&[1, 2, 3, 4, 5, 6, 7, 8])));
-    fleet.model_status();
-    fleet.maintain(1 << 40, || {});
+/// Queries an index, and lets its lifetimes pass.
+pub fn exercise(index: &Index) {
+    let _ = index.query(&Query::new("m", Prompt::Tokens(&[1, 2, 3, 4, 5, 6, 7, 8])));
+    index.model_status();
+    index.maintain(1 << 40, || {});
 }
 
 /// The input as changes to a valid sample, if its first byte is odd; else the input itself.

@@ -44,23 +44,23 @@ def pooled(names, kind="stored", *, backend=HOST, **fields):
 class Stream:
     def __init__(self, fleet, name, member, url, tier):
         self.fleet, self.index, self.name, self.member = fleet, fleet.index, name, member
-        self.feed = self.index.add_feed(member, url, tier)
+        self.stream = self.index.add_stream(member, url, tier)
 
     def ingest(self, payload):
         """Returns the reasons that are worth logging."""
-        return [reason for _, reason in self.index.ingest([(self.feed, payload)])]
+        return [reason for _, reason in self.index.ingest([(self.stream, payload)])]
 
     def send(self, *batch):
         return self.ingest(msgpack.packb([1500, batch, 0]))
 
     def mark(self, what):
-        self.index.mark(self.feed, what)
+        self.index.mark(self.stream, what)
 
     def leave(self):
         self.index.remove_member(self.member)
 
     def status(self):
-        return self.index.feed_status(self.feed)
+        return self.index.stream_status(self.stream)
 
     def skipped(self):
         return self.status()["skipped"]

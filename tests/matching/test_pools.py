@@ -155,7 +155,7 @@ def test_reach_follows_a_worker_that_moves(fleet, worker, pool):
     worker.send(announced("A"))
     pool.send(pooled("a", backend=OTHER_HOST))
     assert worker.hit("A") == 0
-    fleet.index.move_feed(worker.feed, f"tcp://{OTHER_HOST}:5557")
+    fleet.index.move_stream(worker.stream, f"tcp://{OTHER_HOST}:5557")
     assert worker.hit("A") == 4
 
 

@@ -36,7 +36,7 @@ class Trial:
         }
         self.index = _core.Index(**self.settings)
         self.models = self.cautious, self.generous = naive.Model(False, segments), naive.Model(True, segments)
-        self.members, self.feeds = {}, {}
+        self.members, self.streams = {}, {}
         self.seen = Counter()
 
     def run(self, steps):
@@ -48,7 +48,7 @@ class Trial:
             name, 0, model=MODEL, tenant_id="default", block_size=block_size, role=role
         )
         self.members[name] = member
-        self.feeds[name] = self.index.add_feed(member, f"tcp://{host}:5557", tier)
+        self.streams[name] = self.index.add_stream(member, f"tcp://{host}:5557", tier)
 
     def add_worker(self, name, host, block_size, options):
         self.add_member(name, host, block_size, "worker", "npu")
@@ -58,7 +58,7 @@ class Trial:
 
     def add_pool(self, name, host, block_size, reach):
         if reach in self.members:
-            self.feeds[name] = self.index.add_feed(self.members[reach], f"tcp://{host}:5558", "cpu")
+            self.streams[name] = self.index.add_stream(self.members[reach], f"tcp://{host}:5558", "cpu")
         else:
             self.add_member(name, host, block_size, reach, "cpu" if reach == "node_pool" else "npu")
         for model in self.models:
@@ -68,19 +68,19 @@ class Trial:
         if name in self.members:
             self.index.remove_member(self.members.pop(name))
         else:
-            self.index.remove_feed(self.feeds[name])
+            self.index.remove_stream(self.streams[name])
         for model in self.models:
             model.leave(name)
 
     def send(self, name, batch):
         payload = msgpack.packb(batch)
-        self.index.ingest([(self.feeds[name], payload)])
+        self.index.ingest([(self.streams[name], payload)])
         self.index.maintain()
         for model in self.models:
             model.stream(name).ingest(payload)
 
     def mark(self, name, what):
-        self.index.mark(self.feeds[name], what)
+        self.index.mark(self.streams[name], what)
         for model in self.models:
             model.stream(name).mark(what)
 
@@ -88,7 +88,7 @@ class Trial:
         snapshot, self.index = self.index.save(b"attached"), _core.Index(**self.settings)
         assert self.index.restore(snapshot) == b"attached"
         for name, worker in self.cautious.workers.items():
-            self.index.mark(self.feeds[name], "away" if worker.away else "back")
+            self.index.mark(self.streams[name], "away" if worker.away else "back")
 
     def ask(self, fields, named_size):
         prompt = Prompt(*fields)

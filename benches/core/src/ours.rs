@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use kvconductor_core::{
-    Batch, Config, ContentHash, DEFAULT_TENANT, EngineHash, FeedId, Fleet, MemberRole, MemberSpec, Prompt,
-    Query, Remove, Store, Tier, Time,
+    Batch, Config, ContentHash, DEFAULT_TENANT, EngineHash, Index, MemberRole, MemberSpec, Prompt, Query,
+    Remove, Store, StreamId, Tier, Time,
 };
 
 use crate::clock::ThreadClock;
@@ -14,25 +14,29 @@ use crate::workload::{Step, content, digest};
 const MODEL: &str = "model";
 
 pub struct Ours {
-    fleet: Fleet,
-    feeds: Vec<FeedId>,
+    index: Index,
+    streams: Vec<StreamId>,
     block_size: u32,
 }
 
 impl Index for Ours {
     type Content = ContentHash;
-    type Event = (FeedId, Batch);
+    type Event = (StreamId, Batch);
     type Writer = Time;
 
     fn new(workers: usize, block_size: u32) -> Self {
-        let fleet = Fleet::new(Config::default());
+        let index = Index::new(Config::default());
         let add_worker = |rank| {
-            let (instance, model, tenant) = ("fleet".into(), MODEL.into(), DEFAULT_TENANT.into());
+            let (instance, model, tenant) = ("index".into(), MODEL.into(), DEFAULT_TENANT.into());
             let spec = MemberSpec { instance, rank, model, tenant, block_size, role: MemberRole::Worker };
-            fleet.add_feed(fleet.add_member(spec).expect("a valid worker"), "tcp://127.0.0.1:5557", Tier::Npu)
+            index.add_stream(
+                index.add_member(spec).expect("a valid worker"),
+                "tcp://127.0.0.1:5557",
+                Tier::Npu,
+            )
         };
-        let feeds = (0..workers as u32).map(add_worker).collect();
-        Self { fleet, feeds, block_size }
+        let streams = (0..workers as u32).map(add_worker).collect();
+        Self { index, streams, block_size }
     }
 
     fn writer(&self) -> Time {
@@ -53,19 +57,19 @@ impl Index for Ours {
         let store =
             Store { parent: step.parent.map(EngineHash), block_size: self.block_size, ..Store::default() };
         batch.push_store(&names(&step.stored), &contents, &store);
-        events.push((self.feeds[step.worker], batch));
+        events.push((self.streams[step.worker], batch));
     }
 
     fn apply(&self, now: &mut Time, events: Vec<Self::Event>) -> Duration {
         *now += 1000;
         ThreadClock::CURRENT.time(|| {
-            self.fleet.apply(&events, *now);
-            self.fleet.maintain(*now, || {});
+            self.index.apply(&events, *now);
+            self.index.maintain(*now, || {});
         })
     }
 
     fn look_up(&self, prompt: &[ContentHash]) -> u64 {
-        let matches = self.fleet.query(&Query::new(MODEL, Prompt::Hashes(prompt))).expect("a known model");
+        let matches = self.index.query(&Query::new(MODEL, Prompt::Hashes(prompt))).expect("a known model");
         matches.iter().map(|((_, rank), found)| digest(rank.into(), found.npu_end)).sum()
     }
 }

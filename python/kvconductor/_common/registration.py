@@ -27,7 +27,7 @@ _TIER_NAMES = {
     **dict.fromkeys(("cpu", "cpu_pinned", "host", "memory"), "cpu"),
     **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd"), "disk"),
 }
-_FEED_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
+_STREAM_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
 CENTRAL_BACKENDS = ("mooncake", "memcache")
 _TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
 _MAX_IPC_PATH_BYTES = 107  # sockaddr_un
@@ -133,14 +133,14 @@ class Registration(WorkerName):
 
     @model_validator(mode="after")
     def _refuse_connecting_to_a_wildcard(self) -> Self:
-        connected = {} if self.bind else dict.fromkeys(self.feeds, self._feeds_field)
+        connected = {} if self.bind else dict.fromkeys(self.stream_tiers, self._urls_field)
         for url, field in (connected | {self.replay_endpoint or "": "replay_endpoint"}).items():
             if url.startswith("tcp://*"):
                 raise ValueError(f"{field}: cannot connect to {url}; put the publisher's host in place of *")
         return self
 
     @property
-    def _feeds_field(self) -> str:
+    def _urls_field(self) -> str:
         return "medium_endpoints" if self.endpoints else "endpoint"
 
     @property
@@ -155,19 +155,19 @@ class Registration(WorkerName):
         return dict(self.endpoints)
 
     @property
-    def feeds(self) -> dict[str, Tier]:
+    def stream_tiers(self) -> dict[str, Tier]:
         """Each distinct URL with the highest tier that names it, highest first."""
         urls = self.urls_by_tier
-        feeds: dict[str, Tier] = {}
-        for name, tier in _FEED_TIERS.items():
+        tiers: dict[str, Tier] = {}
+        for name, tier in _STREAM_TIERS.items():
             if name in urls:
-                feeds.setdefault(urls[name], tier)
-        return feeds
+                tiers.setdefault(urls[name], tier)
+        return tiers
 
     @property
     def role(self) -> Role:
         if self.endpoints:
-            return "worker" if "npu" in self.feeds.values() else "node_pool"
+            return "worker" if "npu" in self.stream_tiers.values() else "node_pool"
         return "central_pool" if self.endpoint and self.backend in CENTRAL_BACKENDS else "worker"
 
     def check_lengths(self, max_name_bytes: int) -> None:

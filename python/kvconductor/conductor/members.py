@@ -97,7 +97,7 @@ class Members:
 
 def _weight(registration: Registration) -> int:
     """A worker without streams counts too, or nothing would bound their number."""
-    return len(registration.feeds) or 1
+    return len(registration.stream_tiers) or 1
 
 
 def _full_slot(registration: Registration) -> tuple[int, str, str]:

@@ -7,7 +7,7 @@ from kvconductor._common.registration import Registration, Tier, WorkerKey
 from kvconductor._core import EventBatch, Index, SnapshotError
 from kvconductor.conductor.members import Member, Members
 from kvconductor.conductor.readiness import Readiness
-from kvconductor.conductor.snapshots import Roster, SavedMember, SavedStream
+from kvconductor.conductor.snapshots import SavedMembers, SavedMember, SavedStream
 from kvconductor.errors import InvalidInputError, UnknownInstanceError
 from kvconductor.settings import Settings
 from kvconductor.streams.intake import Intake
@@ -44,7 +44,7 @@ class Registry:
         registration.check_lengths(self._settings.max_name_bytes)
         old = self.members.registered(registration) or self.members.implicit(registration)
         self.members.check_room(registration, replacing=old)
-        self._sockets.make_room(len(registration.feeds) - (len(old.streams) if old else 0))
+        self._sockets.make_room(len(registration.stream_tiers) - (len(old.streams) if old else 0))
         return old
 
     def add(self, registration: Registration) -> None:
@@ -92,16 +92,18 @@ class Registry:
         kept = {link.url: link for link in reusable if link.bind == registration.bind}
         opened: dict[str, Link] = {}
         try:
-            for url in registration.feeds.keys() - kept.keys():
+            for url in registration.stream_tiers.keys() - kept.keys():
                 opened[url] = Link(self._sockets, url, bind=registration.bind)
         except BaseException:
             for link in opened.values():
                 link.close()
             raise
-        return {url: kept.get(url) or opened[url] for url in registration.feeds}
+        return {url: kept.get(url) or opened[url] for url in registration.stream_tiers}
 
     def snapshot(self) -> bytes:
-        return self._index.save(Roster(members=[_saved(member) for member in self.members.all()]).encode())
+        return self._index.save(
+            SavedMembers(members=[_saved(member) for member in self.members.all()]).encode()
+        )
 
     def restore(self, snapshot: bytes, early_links: Mapping[WorkerKey, list[Link]] | None = None) -> None:
         """Replaces everything, or raises SnapshotError and takes nothing from the snapshot.
@@ -116,11 +118,11 @@ class Registry:
                 stream.close()
                 stream.link.close()
         try:
-            roster = Roster.decode(attachment)
+            saved_members = SavedMembers.decode(attachment)
         except SnapshotError:
             self._index.restore(Index().save(b""))  # blocks that nobody follows must not be reported
             raise
-        for saved in roster.members:
+        for saved in saved_members.members:
             early = [] if saved.implicit else (early_links or {}).get(saved.registration.key, [])
             try:
                 self._restore_member(saved, early)
@@ -136,7 +138,7 @@ class Registry:
         for was in saved.streams:
             link = links[was.url]
             position = None if was.last_seq is None else Position(was.last_seq, was.last_sha256)
-            stream = self._new_stream(member, was.feed, link, position)
+            stream = self._new_stream(member, was.number, link, position)
             if was.proven and link in early:
                 stream.mark("back")
             else:
@@ -165,12 +167,14 @@ class Registry:
         )
         return Member(number, registration, implicit)
 
-    def _new_stream(self, member: Member, feed: int, link: Link, position: Position | None = None) -> Stream:
+    def _new_stream(
+        self, member: Member, number: int, link: Link, position: Position | None = None
+    ) -> Stream:
         return Stream(
             self._intake,
             self._replays,
             owner=_label(member.registration),
-            feed=feed,
+            number=number,
             link=link,
             replay_url=_replay_url(member.registration, link.url),
             position=position,
@@ -179,22 +183,22 @@ class Registry:
     def _attach_streams(self, member: Member, links: dict[str, Link], inherited: dict[Stream, Tier]) -> None:
         """A tier keeps its stream, and so its blocks, even under a new URL."""
         unused = inherited.copy()
-        for url, tier in member.registration.feeds.items():
+        for url, tier in member.registration.stream_tiers.items():
             link, replay_url = links[url], _replay_url(member.registration, url)
             candidates = [stream for stream in unused if unused[stream] == tier]
             stream = min(candidates, key=lambda stream: stream.link is not link, default=None)
             if stream is None:
-                stream = self._new_stream(member, self._index.add_feed(member.number, url, tier), link)
+                stream = self._new_stream(member, self._index.add_stream(member.number, url, tier), link)
                 link.listen(stream)
             else:
                 del unused[stream]
                 if (stream.link, stream.replay_url) != (link, replay_url):
                     stream.move(link, replay_url)
-                    self._index.move_feed(stream.feed, url)
+                    self._index.move_stream(stream.number, url)
             member.streams[stream] = tier
         for stream in unused:
             stream.close()
-            self._index.remove_feed(stream.feed)
+            self._index.remove_stream(stream.number)
 
     def _list(self, member: Member) -> None:
         own, settings = member.registration, self._settings
@@ -227,7 +231,7 @@ def _label(registration: Registration) -> str:
 
 def _replay_url(registration: Registration, url: str) -> str | None:
     """The replay socket is the engine's, whose stream is that of the highest tier."""
-    return registration.replay_endpoint if url == next(iter(registration.feeds)) else None
+    return registration.replay_endpoint if url == next(iter(registration.stream_tiers)) else None
 
 
 def _saved(member: Member) -> SavedMember:
@@ -236,7 +240,7 @@ def _saved(member: Member) -> SavedMember:
         last_seq, sha256 = stream.ordering.position or (None, "")
         streams.append(
             SavedStream(
-                feed=stream.feed,
+                number=stream.number,
                 url=stream.link.url,
                 tier=tier,
                 last_seq=last_seq,

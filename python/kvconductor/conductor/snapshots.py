@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvconductor._common.registration import Registration, Tier
 from kvconductor._core import SnapshotError
@@ -18,7 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 class SavedStream(BaseModel):
-    feed: int
+    model_config = ConfigDict(populate_by_name=True)
+
+    number: int = Field(alias="feed")  # in the index
     url: str
     tier: Tier
     last_seq: int | None
@@ -33,7 +35,7 @@ class SavedMember(BaseModel):
     streams: list[SavedStream]
 
 
-class Roster(BaseModel):
+class SavedMembers(BaseModel):
     """The attachment of a snapshot, as JSON with the field names of `/register`.
 
     It is part of the stored format. A reader ignores keys that it does not know, so a new key needs a

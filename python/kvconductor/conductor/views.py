@@ -39,10 +39,10 @@ def streams(index: Index, members: list[Member]) -> list[dict[str, Any]]:
         own = member.registration
         for stream, tier in member.streams.items():
             position = stream.status()  # first, so that the core's figures are no older than `last_seq`
-            if feed := index.feed_status(stream.feed):
-                role = "worker" if own.role == "central_pool" and feed["engine_events"] else own.role
+            if status := index.stream_status(stream.number):
+                role = "worker" if own.role == "central_pool" and status["engine_events"] else own.role
                 registered = {"role": role, "tier": tier, "registered_block_size": own.block_size}
-                rows.append({**_names(own), "dp_rank": own.dp_rank, **position, **registered, **feed})
+                rows.append({**_names(own), "dp_rank": own.dp_rank, **position, **registered, **status})
     return rows
 
 

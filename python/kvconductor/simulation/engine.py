@@ -42,8 +42,8 @@ def cached_tokens(request: Request, cache: OrderedDict[int, None]) -> int:
 
 
 class Engine:
-    def __init__(self, model: EngineModel, feed: int) -> None:
-        self.feed = feed
+    def __init__(self, model: EngineModel, stream: int) -> None:
+        self.stream = stream
         self.queue: deque[tuple[float, Request, Lease]] = deque()
         self.decoding = 0
         self.computed_tokens = 0

@@ -105,7 +105,7 @@ class _Fleet:
         member = self._index.add_member(
             "engine", rank, model=_MODEL, tenant_id="default", block_size=SCALED_BLOCK, role="worker"
         )
-        return self._index.add_feed(member, f"ipc://engine-{rank}", "npu")
+        return self._index.add_stream(member, f"ipc://engine-{rank}", "npu")
 
     def run_until(self, moment: float) -> None:
         while self._agenda and self._agenda[0][0] <= moment:
@@ -130,7 +130,7 @@ class _Fleet:
 
     def _first_token(self, engine: Engine, cached: int, events: bytes) -> None:
         arrival, request, lease = engine.queue.popleft()
-        self._index.ingest([(engine.feed, events)])
+        self._index.ingest([(engine.stream, events)])
         lease.observe({"cached_tokens": cached // SCALE})
         self.ttfts.append(self._now - arrival)
         if engine.queue:

@@ -7,7 +7,7 @@ from kvconductor.streams.notices import Notices
 
 
 class Source(Protocol):
-    feed: int
+    number: int
     due: list[bytes]
 
     def on_reason(self, reason: str) -> None: ...
@@ -20,7 +20,7 @@ class Intake:
     def __init__(self, index: Index) -> None:
         self.index = index
         self.notices = Notices()
-        self.changed: dict[int, Source] = {}  # by feed
+        self.changed: dict[int, Source] = {}  # by number
 
     def end_round(self) -> None:
         if not self.changed:
@@ -33,7 +33,7 @@ class Intake:
             self.changed.clear()
 
     def ingest(self) -> None:
-        batches = [(feed, payload) for feed, source in self.changed.items() for payload in source.due]
+        batches = [(number, payload) for number, source in self.changed.items() for payload in source.due]
         if not batches:
             return
         for source in self.changed.values():
@@ -41,8 +41,8 @@ class Intake:
         try:
             reasons = self.index.ingest(batches)
         except BaseException:
-            for feed in self.changed:
-                self.index.mark(feed, "gap")
+            for number in self.changed:
+                self.index.mark(number, "gap")
             raise
-        for feed, reason in reasons:
-            self.changed[feed].on_reason(reason)
+        for number, reason in reasons:
+            self.changed[number].on_reason(reason)

@@ -1,4 +1,4 @@
-"""One subscription: a link's messages, put in order, for one feed of the core."""
+"""One subscription: a link's messages, put in order, for one stream of the core."""
 
 import dataclasses
 import logging
@@ -30,12 +30,12 @@ class Stream:
         replays: Replays,
         *,
         owner: str,
-        feed: int,
+        number: int,
         link: Link,
         replay_url: str | None,
         position: Position | None = None,
     ) -> None:
-        self.feed = feed
+        self.number = number
         self.link = link
         self.replay_url = replay_url
         self.ordering = Ordering(self, can_replay=replay_url is not None, position=position)
@@ -76,7 +76,7 @@ class Stream:
 
     def drop(self) -> None:
         """Whoever publishes next must prove to be the same publisher."""
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         self._connected, self._dropped, self._backlog = False, True, False
         self.ordering.disconnected()
 
@@ -89,17 +89,17 @@ class Stream:
     def close(self) -> None:
         """Its link is left to the caller, who may give it to another stream."""
         self.stop_asking()
-        self._intake.changed.pop(self.feed, None)
+        self._intake.changed.pop(self.number, None)
         self.state = "disconnected"
 
     def on_connected(self) -> None:
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         self._reconnects += self.ever_connected
         self._connected = self.ever_connected = True
         self.ordering.connected()
 
     def on_messages(self, messages: list[list[bytes]]) -> bool:
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         live, from_bytes = self.ordering.live, int.from_bytes
         for frames in messages:
             if len(frames) >= 3 and len(frames[1]) == 8:
@@ -110,7 +110,7 @@ class Stream:
         return len(self.ordering.held) < _MOST_HELD
 
     def on_backlog(self, waiting: bool) -> None:
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         self._backlog = waiting
 
     def on_lost(self, unread: list[list[bytes]], *, mixed: bool) -> None:
@@ -120,11 +120,11 @@ class Stream:
         self._say("the connection dropped")
 
     def on_replayed(self, number: int, payload: bytes) -> None:
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         self.ordering.replayed(number, payload)
 
     def on_replay_over(self, *, stalled: bool) -> None:
-        self._intake.changed[self.feed] = self
+        self._intake.changed[self.number] = self
         if stalled:
             self._say("the replay socket does not answer")
             self.ordering.replay_stalled()
@@ -136,7 +136,7 @@ class Stream:
             self._say("carries an engine's events, so it is a worker and no pool", logging.INFO)
         elif reason != "block_size_adopted":
             self._say(f"skipped an event: {reason}")
-        elif status := self._intake.index.feed_status(self.feed):
+        elif status := self._intake.index.stream_status(self.number):
             self._say(f"adopted the block size of its events, {status['block_size']}")
 
     def on_applied(self) -> None:
@@ -161,7 +161,7 @@ class Stream:
     def mark(self, what: Mark) -> None:
         if self.due:
             self._intake.ingest()
-        self._intake.index.mark(self.feed, what)
+        self._intake.index.mark(self.number, what)
         if what in _MARK_NOTICES:
             self._say(_MARK_NOTICES[what])
 

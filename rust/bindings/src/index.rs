@@ -1,9 +1,9 @@
-//! The fleet's index. Every call that may wait for a lock lets go of the GIL first.
+//! The index of all models. Every call that may wait for a lock lets go of the GIL first.
 
 use std::collections::BTreeMap;
 
 use kvconductor_core::wire::{Format, PostedBatch, Request};
-use kvconductor_core::{Config, FeedId, Fleet, Media, MemberId, MemberSpec, Options, Prompt, Query, Time};
+use kvconductor_core::{Config, Media, MemberId, MemberSpec, Options, Prompt, Query, StreamId, Time};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -49,7 +49,7 @@ impl EventBatch {
 }
 
 #[pyclass(module = "kvconductor._core", frozen)]
-pub struct Index(Fleet);
+pub struct Index(kvconductor_core::Index);
 
 /// Whether a setting has the second of its two values.
 fn is_second(field: &str, value: &str, values: [&str; 2]) -> PyResult<bool> {
@@ -97,7 +97,7 @@ impl Index {
         let default = Config::default();
         let time =
             |seconds: Option<f64>, default| seconds.map_or(default, |seconds| (seconds * 1000.0) as Time);
-        Ok(Self(Fleet::new(Config {
+        Ok(Self(kvconductor_core::Index::new(Config {
             count_segments: is_second("tier_counts", tier_counts, ["steps", "segments"])?,
             identities: is_second("identity_mode", identity_mode, ["legacy", "v1"])?,
             pending_ttl: time(pending_ttl_secs, default.pending_ttl),
@@ -152,29 +152,29 @@ impl Index {
         py.detach(|| self.0.remove_member(MemberId(member)));
     }
 
-    fn add_feed(&self, py: Python, member: u64, url: &str, tier: &Object) -> PyResult<u64> {
+    fn add_stream(&self, py: Python, member: u64, url: &str, tier: &Object) -> PyResult<u64> {
         let tier = argument("tier", tier)?;
-        Ok(py.detach(|| self.0.add_feed(MemberId(member), url, tier)).0)
+        Ok(py.detach(|| self.0.add_stream(MemberId(member), url, tier)).0)
     }
 
-    fn move_feed(&self, py: Python, feed: u64, url: &str) {
-        py.detach(|| self.0.move_feed(FeedId(feed), url));
+    fn move_stream(&self, py: Python, stream: u64, url: &str) {
+        py.detach(|| self.0.move_stream(StreamId(stream), url));
     }
 
-    fn remove_feed(&self, py: Python, feed: u64) {
-        py.detach(|| self.0.remove_feed(FeedId(feed), now()));
+    fn remove_stream(&self, py: Python, stream: u64) {
+        py.detach(|| self.0.remove_stream(StreamId(stream), now()));
     }
 
-    fn mark(&self, py: Python, feed: u64, what: &Object) -> PyResult<()> {
+    fn mark(&self, py: Python, stream: u64, what: &Object) -> PyResult<()> {
         let mark = argument("what", what)?;
-        py.detach(|| self.0.mark(FeedId(feed), mark, now()));
+        py.detach(|| self.0.mark(StreamId(stream), mark, now()));
         Ok(())
     }
 
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
     fn ingest<'py>(&self, py: Python<'py>, batches: Vec<(u64, PyBackedBytes)>) -> PyResult<Object<'py>> {
         let notices = py.detach(|| {
-            self.0.ingest(batches.iter().map(|(feed, payload)| (FeedId(*feed), &**payload)), now())
+            self.0.ingest(batches.iter().map(|(stream, payload)| (StreamId(*stream), &**payload)), now())
         });
         Ok(pythonize(py, &notices)?)
     }
@@ -259,8 +259,8 @@ impl Index {
         py.detach(|| self.0.maintain(now(), half_pace()));
     }
 
-    fn feed_status<'py>(&self, py: Python<'py>, feed: u64) -> PyResult<Object<'py>> {
-        Ok(pythonize(py, &py.detach(|| self.0.feed_status(FeedId(feed))))?)
+    fn stream_status<'py>(&self, py: Python<'py>, stream: u64) -> PyResult<Object<'py>> {
+        Ok(pythonize(py, &py.detach(|| self.0.stream_status(StreamId(stream))))?)
     }
 
     fn member_status<'py>(&self, py: Python<'py>, member: u64) -> PyResult<Object<'py>> {

@@ -1,6 +1,6 @@
 //! The core of kvconductor: which worker holds which prefix, on which tier.
 //!
-//! It knows no Python, no sockets and no clock. [`Fleet`] is the way in: bytes or events go in with the
+//! It knows no Python, no sockets and no clock. [`Index`] is the way in: bytes or events go in with the
 //! time, and matches or bytes come out. `docs/architecture.md` has the layers and their invariants.
 
 #![deny(unsafe_code)]
@@ -21,11 +21,11 @@ pub mod wire;
 pub use config::{Config, Time};
 pub use error::Error;
 pub use index::{
-    FeedStatus, Fleet, Mark, MemberId, MemberRole, MemberSpec, MemberStatus, ModelStatus, Notice, QueryStats,
-    Reply, Stopwatch, seal,
+    Index, Mark, MemberId, MemberRole, MemberSpec, MemberStatus, ModelStatus, Notice, QueryStats, Reply,
+    Stopwatch, StreamStatus, seal,
 };
 pub use model::{Offload, Options};
-pub use types::event::{Attention, Batch, FeedId, Medium, Remove, Skip, Store, Tier};
+pub use types::event::{Attention, Batch, Medium, Remove, Skip, Store, StreamId, Tier};
 pub use types::hash::{ContentHash, EngineHash, Shape};
 pub use types::matches::{Match, Matches};
 pub use types::query::{DEFAULT_TENANT, Media, Prompt, Query};

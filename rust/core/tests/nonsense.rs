@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use kvconductor_core::{
-    Config, FeedId, Fleet, Mark, Match, MemberRole, MemberSpec, Prompt, Query, Skip, Tier,
+    Config, Index, Mark, Match, MemberRole, MemberSpec, Prompt, Query, Skip, StreamId, Tier,
 };
 use serde_json::{Value, json};
 
@@ -21,11 +21,11 @@ fn config(rng: &mut Rng) -> Config {
     }
 }
 
-fn join(fleet: &Fleet, name: &str, role: MemberRole) -> FeedId {
+fn join(index: &Index, name: &str, role: MemberRole) -> StreamId {
     let (model, tenant) = ("m".into(), "default".into());
     let member =
-        fleet.add_member(MemberSpec { instance: name.into(), rank: 0, model, tenant, block_size: 1, role });
-    fleet.add_feed(member.unwrap(), "tcp://127.0.0.1:1", Tier::Npu)
+        index.add_member(MemberSpec { instance: name.into(), rank: 0, model, tenant, block_size: 1, role });
+    index.add_stream(member.unwrap(), "tcp://127.0.0.1:1", Tier::Npu)
 }
 
 fn event(rng: &mut Rng, names: u64, is_pool: bool) -> Value {
@@ -65,10 +65,10 @@ fn event(rng: &mut Rng, names: u64, is_pool: bool) -> Value {
     }
 }
 
-fn answers(fleet: &Fleet) -> Vec<(String, Match)> {
+fn answers(index: &Index) -> Vec<(String, Match)> {
     let ask = |one: usize| {
         let tokens: Vec<u32> = (0..150).map(|at| (at == one).into()).collect();
-        let matches = fleet.query(&Query::new("m", Prompt::Tokens(&tokens))).unwrap();
+        let matches = index.query(&Query::new("m", Prompt::Tokens(&tokens))).unwrap();
         matches.iter().map(|((name, _), found)| (name.to_owned(), *found)).collect::<Vec<_>>()
     };
     [0, 1, 2, 3, 5, 999].into_iter().flat_map(ask).collect()
@@ -79,38 +79,39 @@ fn nothing_panics_snapshots_agree_and_everything_is_freed() {
     let mut hits = 0;
     for seed in 0..std::env::var("KVCONDUCTOR_TEST_SEEDS").map_or(150, |seeds| seeds.parse().unwrap()) {
         let rng = &mut Rng::with_seed(seed);
-        let (fleet, names) = (Fleet::new(config(rng)), rng.choice([6, 30, 300]).unwrap());
-        let workers = ["a", "b", "c"].map(|name| join(&fleet, name, MemberRole::Worker));
-        let pool = join(&fleet, "pool", MemberRole::CentralPool);
-        let feeds = [&workers[..], &[pool]].concat();
+        let (index, names) = (Index::new(config(rng)), rng.choice([6, 30, 300]).unwrap());
+        let workers = ["a", "b", "c"].map(|name| join(&index, name, MemberRole::Worker));
+        let pool = join(&index, "pool", MemberRole::CentralPool);
+        let streams = [&workers[..], &[pool]].concat();
         for now in 1..600 {
-            let feed = *rng.choice(&feeds).unwrap();
+            let stream = *rng.choice(&streams).unwrap();
             match rng.u8(..100) {
-                0 => fleet.mark(
-                    feed,
+                0 => index.mark(
+                    stream,
                     rng.choice([Mark::Gap, Mark::Gap, Mark::Restarted, Mark::Away, Mark::Back]).unwrap(),
                     now,
                 ),
-                1..4 => fleet.maintain(now, || {}),
+                1..4 => index.maintain(now, || {}),
                 4 => {
-                    let restored = Fleet::new(*fleet.config());
-                    restored.restore(&fleet.save(b"")).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-                    assert_eq!(answers(&restored), answers(&fleet), "seed {seed}");
-                    hits += answers(&fleet).len();
+                    let restored = Index::new(*index.config());
+                    restored.restore(&index.save(b"")).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+                    assert_eq!(answers(&restored), answers(&index), "seed {seed}");
+                    hits += answers(&index).len();
                 }
                 _ => {
-                    let events: Vec<_> = (0..rng.u8(1..4)).map(|_| event(rng, names, feed == pool)).collect();
-                    fleet.ingest([(feed, &rmp_serde::to_vec(&json!([0, events, 0])).unwrap()[..])], now);
+                    let events: Vec<_> =
+                        (0..rng.u8(1..4)).map(|_| event(rng, names, stream == pool)).collect();
+                    index.ingest([(stream, &rmp_serde::to_vec(&json!([0, events, 0])).unwrap()[..])], now);
                 }
             }
         }
-        for &feed in &feeds {
-            let skipped = fleet.feed_status(feed).unwrap().tally.skipped;
+        for &stream in &streams {
+            let skipped = index.stream_status(stream).unwrap().tally.skipped;
             assert!(!skipped.contains_key(&Skip::InternalError), "seed {seed}");
-            fleet.mark(feed, Mark::Restarted, 600);
+            index.mark(stream, Mark::Restarted, 600);
         }
-        (1..5).for_each(|round| fleet.maintain(600 + round * LIFETIME, || {}));
-        let tables = &fleet.model_status()[0].index.tables;
+        (1..5).for_each(|round| index.maintain(600 + round * LIFETIME, || {}));
+        let tables = &index.model_status()[0].index.tables;
         assert!(tables.values().all(|&entries| entries == 0), "seed {seed}: {tables:?}");
     }
     assert!(hits > 1000, "the histories must leave something to find, but left {hits}");

@@ -1,7 +1,7 @@
 #![no_main]
 
 use kvconductor_core::wire::PostedBatch;
-use kvconductor_fuzz::{WORKER, exercise, fleet, mutated};
+use kvconductor_fuzz::{WORKER, exercise, index, mutated};
 
 const SAMPLE: &[u8] = br#"{"instance_id": "a", "block_size": 2, "events": [
     {"type": "stored", "block_hashes": [4, "0x5"], "parent_hash": 1, "token_ids": [1, 2, 3, 4], "block_size": 2},
@@ -11,8 +11,8 @@ const SAMPLE: &[u8] = br#"{"instance_id": "a", "block_size": 2, "events": [
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(batch) = PostedBatch::decode(&mutated(SAMPLE, input), &kvconductor_core::Config::default()) {
-        let fleet = fleet();
-        fleet.apply_posted(&batch, &batch.by_rank.keys().map(|&rank| (rank, WORKER)).collect(), 2);
-        exercise(&fleet);
+        let index = index();
+        index.apply_posted(&batch, &batch.by_rank.keys().map(|&rank| (rank, WORKER)).collect(), 2);
+        exercise(&index);
     }
 });

@@ -4,10 +4,10 @@ use std::sync::LazyLock;
 
 use kvconductor_core::wire::{Format, decode_matches, encode_matches};
 use kvconductor_core::{Prompt, Query};
-use kvconductor_fuzz::{fleet, mutated};
+use kvconductor_fuzz::{index, mutated};
 
 static SAMPLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let matches = fleet().query(&Query::new("m", Prompt::Tokens(&[1, 2, 3, 4]))).unwrap();
+    let matches = index().query(&Query::new("m", Prompt::Tokens(&[1, 2, 3, 4]))).unwrap();
     encode_matches(&matches, "default", Format::MessagePack)
 });
 

@@ -3,18 +3,18 @@
 
 use std::sync::LazyLock;
 
-use kvconductor_core::{Config, Fleet, seal};
-use kvconductor_fuzz::{FEEDS, exercise, fleet, mutated, payload};
+use kvconductor_core::{Config, Index, seal};
+use kvconductor_fuzz::{STREAMS, exercise, index, mutated, payload};
 
-static SAMPLE: LazyLock<Vec<u8>> = LazyLock::new(|| fleet().save(b"{}"));
+static SAMPLE: LazyLock<Vec<u8>> = LazyLock::new(|| index().save(b"{}"));
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut snapshot = mutated(&SAMPLE, input);
     seal(&mut snapshot);
-    let fleet = Fleet::new(Config::default());
-    if fleet.restore(&snapshot).is_ok() {
+    let index = Index::new(Config::default());
+    if index.restore(&snapshot).is_ok() {
         let payload = payload();
-        fleet.ingest(FEEDS.map(|feed| (feed, &payload[..])), 2);
-        exercise(&fleet);
+        index.ingest(STREAMS.map(|stream| (stream, &payload[..])), 2);
+        exercise(&index);
     }
 });

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::Fleet;
+use super::Index;
 use super::stats::{Stopwatch, Timing};
 use crate::error::Error;
 use crate::types::hash::Shape;
@@ -23,7 +23,7 @@ thread_local! {
     static DECODER: RefCell<RequestDecoder> = RefCell::default();
 }
 
-impl Fleet {
+impl Index {
     /// Answers a query, and leaves it out of the statistics.
     pub fn query(&self, query: &Query) -> Result<Matches, Error> {
         self.find(query, || {})
@@ -66,7 +66,7 @@ impl Fleet {
         let model = self.model(query.tenant, query.model).filter(|model| model.members.load(Relaxed) > 0);
         let model = model
             .ok_or_else(|| Error::UnknownModel { model: query.model.into(), tenant: query.tenant.into() })?;
-        let shapes: SmallVec<[Shape; 2]> = model.index.read().shapes().into();
+        let shapes: SmallVec<Shape, 2> = model.index.read().shapes().into();
         let stands_for_tokens =
             matches!(query.prompt, Prompt::Hashes(_)) && query.in_tokens && query.block_size > 0;
         if stands_for_tokens && shapes.iter().any(|&shape| shape != Shape::plain(query.block_size)) {
@@ -74,7 +74,7 @@ impl Fleet {
                 format!("the model is not indexed at block_size {} alone; send token_ids", query.block_size);
             return Err(Error::field("block_hashes", fault));
         }
-        let paths: Result<SmallVec<[_; 2]>, _> =
+        let paths: Result<SmallVec<_, 2>, _> =
             shapes.iter().map(|&shape| query.path(shape, &self.config)).collect();
         let paths = paths?;
         hashed();

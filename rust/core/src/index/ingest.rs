@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::RwLockWriteGuard;
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Feed, Fleet, Member, MemberId, MemberRole, Model};
+use super::{Directory, Index, Member, MemberId, MemberRole, Model, Stream};
 use crate::config::Time;
 use crate::model::{SLICE_BLOCKS, Source, Tally};
 use crate::tree::Stage;
-use crate::types::event::{Batch, EngineEvent, Event, FeedId, PoolAction, PoolEvent, Skip, Tier};
+use crate::types::event::{Batch, EngineEvent, Event, PoolAction, PoolEvent, Skip, StreamId, Tier};
 use crate::wire::PostedBatch;
 
 /// What happened to a stream.
@@ -43,34 +43,34 @@ pub enum Notice {
 struct Outcome {
     applied: usize,
     resized: bool,
-    /// Whether the feed is complete, if that changed.
+    /// Whether the stream is complete, if that changed.
     complete: Option<bool>,
 }
 
-impl Fleet {
+impl Index {
     /// Applies payloads in order. One that cannot be decoded counts as a gap.
     pub fn ingest<'a>(
         &self,
-        payloads: impl IntoIterator<Item = (FeedId, &'a [u8])>,
+        payloads: impl IntoIterator<Item = (StreamId, &'a [u8])>,
         now: Time,
-    ) -> Vec<(FeedId, Notice)> {
+    ) -> Vec<(StreamId, Notice)> {
         let mut decoder = self.decoder.lock();
         let batches: Vec<_> =
-            payloads.into_iter().map(|(feed, payload)| (feed, decoder.decode(payload))).collect();
+            payloads.into_iter().map(|(stream, payload)| (stream, decoder.decode(payload))).collect();
         let notices = self.apply(&batches, now);
         decoder.recycle(batches.into_iter().map(|(_, batch)| batch));
         notices
     }
 
-    pub fn apply(&self, batches: &[(FeedId, Batch)], now: Time) -> Vec<(FeedId, Notice)> {
+    pub fn apply(&self, batches: &[(StreamId, Batch)], now: Time) -> Vec<(StreamId, Notice)> {
         let directory = &mut *self.directory.lock();
         let mut notices = Vec::new();
-        for (at, (feed, batch)) in batches.iter().enumerate() {
+        for (at, (stream, batch)) in batches.iter().enumerate() {
             if batch.skipped.contains(&Skip::UndecodableBatch) {
-                self.mark_in(directory, *feed, Mark::Gap, now);
+                self.mark_in(directory, *stream, Mark::Gap, now);
             }
-            let found = self.apply_batch(directory, *feed, batch, &batches[at + 1..], now);
-            notices.extend(found.into_iter().map(|notice| (*feed, notice)));
+            let found = self.apply_batch(directory, *stream, batch, &batches[at + 1..], now);
+            notices.extend(found.into_iter().map(|notice| (*stream, notice)));
         }
         notices.sort_unstable();
         notices.dedup();
@@ -80,12 +80,14 @@ impl Fleet {
     fn apply_batch(
         &self,
         directory: &mut Directory,
-        id: FeedId,
+        id: StreamId,
         batch: &Batch,
-        later: &[(FeedId, Batch)],
+        later: &[(StreamId, Batch)],
         now: Time,
     ) -> Vec<Notice> {
-        let Some(member_id) = directory.feeds.get(&id).map(|feed| feed.member) else { return Vec::new() };
+        let Some(member_id) = directory.streams.get(&id).map(|stream| stream.member) else {
+            return Vec::new();
+        };
         let (mut notices, mut tally) = (Vec::new(), Tally::default());
         let is_engine = |event: &Event| matches!(event, Event::Engine(_));
         if directory.members[&member_id].spec.role == MemberRole::CentralPool
@@ -96,23 +98,28 @@ impl Fleet {
         }
         batch.skipped.iter().for_each(|&reason| tally.skip(reason, 1));
         for events in batch.events.chunk_by(|left, right| is_engine(left) == is_engine(right)) {
-            let (member, feed) =
-                (&directory.members[&member_id], directory.feeds.get_mut(&id).expect("it was just there"));
+            let (member, stream) =
+                (&directory.members[&member_id], directory.streams.get_mut(&id).expect("it was just there"));
             if !is_engine(&events[0]) {
-                self.apply_pool_events((id, feed), member, events, batch, &mut tally, now);
+                self.apply_pool_events((id, stream), member, events, batch, &mut tally, now);
                 continue;
             }
             let Some(owner) = member.worker else {
                 tally.skip(Skip::EngineEventOnPool, events.len());
                 continue;
             };
-            let source =
-                Source { owner, feed: id, tier: feed.tier, complete: feed.is_complete_for_engine(), now };
+            let source = Source {
+                owner,
+                stream: id,
+                tier: stream.tier,
+                complete: stream.is_complete_for_engine(),
+                now,
+            };
             let outcome =
                 apply_engine_events(self.model_of(member), source, (events, batch), later, &mut tally);
             notices.extend(outcome.resized.then_some(Notice::BlockSizeAdopted));
             if let Some(complete) = outcome.complete {
-                (feed.has_gap, feed.began_at_one) = (!complete, false);
+                (stream.has_gap, stream.began_at_one) = (!complete, false);
             }
         }
         if tally.skipped.contains_key(&Skip::InternalError) {
@@ -120,7 +127,7 @@ impl Fleet {
             directory.note_reset(&spec.tenant, &spec.model);
         }
         notices.extend(tally.skipped.keys().copied().map(Notice::Skipped));
-        let counts = &mut directory.feeds.get_mut(&id).expect("it was just there").counts;
+        let counts = &mut directory.streams.get_mut(&id).expect("it was just there").counts;
         counts.batches += 1;
         counts.engine_events += batch.engine_events;
         counts.pool_events += batch.pool_events;
@@ -133,8 +140,13 @@ impl Fleet {
         let directory = self.directory.lock();
         let apply = |(rank, batch): (&u32, &Batch)| {
             let member = directory.members.get(members.get(rank)?)?;
-            let source =
-                Source { owner: member.worker?, feed: FeedId::HTTP, tier: Tier::Npu, complete: true, now };
+            let source = Source {
+                owner: member.worker?,
+                stream: StreamId::HTTP,
+                tier: Tier::Npu,
+                complete: true,
+                now,
+            };
             let (model, events) = (self.model_of(member), (&batch.events[..], batch));
             Some(apply_engine_events(model, source, events, &[], &mut Tally::default()).applied)
         };
@@ -143,7 +155,7 @@ impl Fleet {
 
     fn apply_pool_events(
         &self,
-        (id, feed): (FeedId, &Feed),
+        (id, stream): (StreamId, &Stream),
         member: &Member,
         events: &[Event],
         batch: &Batch,
@@ -157,7 +169,7 @@ impl Fleet {
             let mut found = 0;
             for model in &models {
                 let applied = model.change(|index| {
-                    let found = index.apply_pool((id, member.reach(feed)), event, names, tally, now);
+                    let found = index.apply_pool((id, member.reach(stream)), event, names, tally, now);
                     index.keep_within_cap();
                     found
                 });
@@ -200,30 +212,36 @@ impl Fleet {
             .collect()
     }
 
-    pub fn mark(&self, id: FeedId, mark: Mark, now: Time) {
+    pub fn mark(&self, id: StreamId, mark: Mark, now: Time) {
         self.mark_in(&mut self.directory.lock(), id, mark, now);
     }
 
-    fn mark_in(&self, Directory { members, feeds, .. }: &mut Directory, id: FeedId, mark: Mark, now: Time) {
-        let Some(feed) = feeds.get_mut(&id) else { return };
+    fn mark_in(
+        &self,
+        Directory { members, streams, .. }: &mut Directory,
+        id: StreamId,
+        mark: Mark,
+        now: Time,
+    ) {
+        let Some(stream) = streams.get_mut(&id) else { return };
         match mark {
-            Mark::Gap => feed.has_gap = true,
-            Mark::BeganAtOne => feed.began_at_one = true,
-            Mark::Away | Mark::Back => feed.away = mark == Mark::Away,
+            Mark::Gap => stream.has_gap = true,
+            Mark::BeganAtOne => stream.began_at_one = true,
+            Mark::Away | Mark::Back => stream.away = mark == Mark::Away,
             Mark::Restarted => {
-                (feed.has_gap, feed.began_at_one, feed.away) = (false, false, false);
+                (stream.has_gap, stream.began_at_one, stream.away) = (false, false, false);
                 self.in_every_model(|index| index.unconfirm_pools(id, now));
             }
         }
-        let member = &members[&feed.member];
+        let member = &members[&stream.member];
         let Some(owner) = member.worker else { return };
         let changed = self.model_of(member).change(|index| match mark {
             Mark::Gap => index.unconfirm(owner, id, now),
             Mark::BeganAtOne => {}
-            Mark::Away | Mark::Back => index.set_away(owner, id, feed.away),
-            Mark::Restarted => index.forget(owner, id, feed.tier == Tier::Npu, now),
+            Mark::Away | Mark::Back => index.set_away(owner, id, stream.away),
+            Mark::Restarted => index.forget(owner, id, stream.tier == Tier::Npu, now),
         });
-        feed.has_gap |= changed.is_err();
+        stream.has_gap |= changed.is_err();
     }
 }
 
@@ -231,7 +249,7 @@ fn apply_engine_events(
     model: &Model,
     mut source: Source,
     (events, batch): (&[Event], &Batch),
-    later: &[(FeedId, Batch)],
+    later: &[(StreamId, Batch)],
     tally: &mut Tally,
 ) -> Outcome {
     let outcome = model.change(|index| {

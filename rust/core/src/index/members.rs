@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Directory, Feed, Fleet, Member, MemberId, Model};
+use super::{Counts, Directory, Index, Member, MemberId, Model, Stream};
 use crate::config::Time;
 use crate::error::Error;
 use crate::lower_tier::Reach;
-use crate::model::{Index, Options};
-use crate::types::event::{FeedId, Tier};
+use crate::model::{ModelIndex, Options};
+use crate::types::event::{StreamId, Tier};
 use crate::types::host::Host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,16 +41,16 @@ impl Member {
         Ok(())
     }
 
-    pub(super) fn reach(&self, feed: &Feed) -> Reach {
+    pub(super) fn reach(&self, stream: &Stream) -> Reach {
         match self.spec.role {
-            MemberRole::Worker => Reach::Member(feed.member.0),
-            MemberRole::NodePool => Reach::Node(feed.host),
+            MemberRole::Worker => Reach::Member(stream.member.0),
+            MemberRole::NodePool => Reach::Node(stream.host),
             MemberRole::CentralPool => Reach::Central,
         }
     }
 }
 
-impl Fleet {
+impl Index {
     pub fn add_member(&self, spec: MemberSpec) -> Result<MemberId, Error> {
         if spec.block_size == 0 {
             return Err(Error::field("block_size", "must be at least 1"));
@@ -59,10 +59,10 @@ impl Fleet {
         let id = MemberId(directory.next_id());
         let mut models = self.models.write();
         let model = models.entry(spec.tenant.clone()).or_default().entry(spec.model.clone());
-        let model = model.or_insert_with(|| Model::new(Index::new(self.config))).clone();
+        let model = model.or_insert_with(|| Model::new(ModelIndex::new(self.config))).clone();
         drop(models);
-        let (options, feeds) = Default::default();
-        let mut member = Member { spec, options, worker: None, feeds, model: model.clone().into() };
+        let (options, streams) = Default::default();
+        let mut member = Member { spec, options, worker: None, streams, model: model.clone().into() };
         if member.spec.role == MemberRole::Worker {
             member.seat(id, &model)?;
         }
@@ -87,52 +87,52 @@ impl Fleet {
             model.index.write().remove_worker(owner);
             model.workers.fetch_sub(1, Relaxed);
         }
-        for &feed in &member.feeds {
-            directory.feeds.remove(&feed);
-            self.in_every_model(|index| index.remove_pools(feed));
+        for &stream in &member.streams {
+            directory.streams.remove(&stream);
+            self.in_every_model(|index| index.remove_pools(stream));
         }
         model.members.fetch_sub(1, Relaxed);
     }
 
     /// `tier` is that of engine events that name none.
-    pub fn add_feed(&self, member: MemberId, url: &str, tier: Tier) -> FeedId {
+    pub fn add_stream(&self, member: MemberId, url: &str, tier: Tier) -> StreamId {
         let mut directory = self.directory.lock();
-        let id = FeedId(directory.next_id());
+        let id = StreamId(directory.next_id());
         let Some(owner) = directory.members.get_mut(&member) else { return id };
-        owner.feeds.push(id);
+        owner.streams.push(id);
         let (host, counts) = (Host::of_url(url), Counts::default());
-        directory.feeds.insert(
+        directory.streams.insert(
             id,
-            Feed { member, host, tier, has_gap: false, began_at_one: false, away: false, counts },
+            Stream { member, host, tier, has_gap: false, began_at_one: false, away: false, counts },
         );
         self.update(&directory, member);
         id
     }
 
-    pub fn move_feed(&self, id: FeedId, url: &str) {
+    pub fn move_stream(&self, id: StreamId, url: &str) {
         let mut directory = self.directory.lock();
-        if let Some(feed) = directory.feeds.get_mut(&id) {
-            feed.host = Host::of_url(url);
-            let member = feed.member;
+        if let Some(stream) = directory.streams.get_mut(&id) {
+            stream.host = Host::of_url(url);
+            let member = stream.member;
             self.update(&directory, member);
         }
     }
 
-    pub fn remove_feed(&self, id: FeedId, now: Time) {
+    pub fn remove_stream(&self, id: StreamId, now: Time) {
         let mut directory = self.directory.lock();
-        let Some(feed) = directory.feeds.remove(&id) else { return };
-        let member = directory.members.get_mut(&feed.member).expect("a member outlives its feeds");
-        member.feeds.retain(|&other| other != id);
+        let Some(stream) = directory.streams.remove(&id) else { return };
+        let member = directory.members.get_mut(&stream.member).expect("a member outlives its streams");
+        member.streams.retain(|&other| other != id);
         if let Some(owner) = member.worker {
-            self.model_of(member).index.write().forget(owner, id, feed.tier == Tier::Npu, now);
+            self.model_of(member).index.write().forget(owner, id, stream.tier == Tier::Npu, now);
         }
         self.in_every_model(|index| index.remove_pools(id));
-        self.update(&directory, feed.member);
+        self.update(&directory, stream.member);
     }
 
     /// Makes a worker of a central pool whose stream turns out to be an engine's.
     pub(super) fn promote(&self, directory: &mut Directory, id: MemberId) -> Result<(), Error> {
-        let member = directory.members.get_mut(&id).expect("a member outlives its feeds");
+        let member = directory.members.get_mut(&id).expect("a member outlives its streams");
         member.seat(id, &self.model_of(member).clone())?;
         self.update(directory, id);
         Ok(())
@@ -141,21 +141,22 @@ impl Fleet {
     /// Brings the indexes in line with what the directory says of a member.
     fn update(&self, directory: &Directory, id: MemberId) {
         let member = &directory.members[&id];
-        let feeds = || member.feeds.iter().map(|id| (*id, &directory.feeds[id]));
+        let streams = || member.streams.iter().map(|id| (*id, &directory.streams[id]));
         if let Some(owner) = member.worker {
             let model = self.model_of(member);
             let mut index = model.index.write();
-            let host = feeds().find(|(_, feed)| feed.tier == Tier::Npu).and_then(|(_, feed)| feed.host);
+            let host =
+                streams().find(|(_, stream)| stream.tier == Tier::Npu).and_then(|(_, stream)| stream.host);
             index.configure(owner, member.options, host);
-            feeds().for_each(|(id, feed)| index.set_away(owner, id, feed.away));
+            streams().for_each(|(id, stream)| index.set_away(owner, id, stream.away));
         }
         self.in_every_model(|index| {
-            feeds().for_each(|(id, feed)| index.pools.set_reach(id, member.reach(feed)))
+            streams().for_each(|(id, stream)| index.pools.set_reach(id, member.reach(stream)))
         });
     }
 
     /// A pool's events may name any model.
-    pub(super) fn in_every_model(&self, mut change: impl FnMut(&mut Index)) {
+    pub(super) fn in_every_model(&self, mut change: impl FnMut(&mut ModelIndex)) {
         for model in self.models.read().values().flat_map(|models| models.values()) {
             change(&mut model.index.write());
         }

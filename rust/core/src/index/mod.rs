@@ -1,4 +1,4 @@
-//! Every model's index, and the registrations and streams that feed them.
+//! Every model's index, and the registrations and streams that carry their events.
 //!
 //! Writers take the directory's mutex and then a model's write lock, which they hand to waiting readers
 //! about every thousand blocks. Queries take only read locks, and hash outside them.
@@ -24,11 +24,11 @@ pub use self::ingest::{Mark, Notice};
 pub use self::members::{MemberRole, MemberSpec};
 pub use self::snapshot::seal;
 pub use self::stats::{QueryStats, Stopwatch};
-pub use self::status::{FeedStatus, MemberStatus, ModelStatus};
+pub use self::status::{MemberStatus, ModelStatus, StreamStatus};
 use crate::config::{Config, Time};
-use crate::model::{Index, Options, Tally};
+use crate::model::{ModelIndex, Options, Tally};
 use crate::tree::Owner;
-use crate::types::event::{FeedId, Skip, Tier};
+use crate::types::event::{Skip, StreamId, Tier};
 use crate::types::host::Host;
 use crate::wire::BatchDecoder;
 
@@ -42,13 +42,14 @@ struct Member {
     options: Options,
     /// None for a pool.
     worker: Option<Owner>,
-    feeds: Vec<FeedId>,
+    #[serde(rename = "feeds")]
+    streams: Vec<StreamId>,
     #[serde(skip)]
     model: OnceLock<Arc<Model>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Feed {
+struct Stream {
     member: MemberId,
     host: Option<Host>,
     tier: Tier,
@@ -71,13 +72,14 @@ struct Counts {
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Directory {
     members: HashMap<MemberId, Member>,
-    feeds: HashMap<FeedId, Feed>,
-    /// Members and feeds are numbered from 1, and no number is used twice.
+    #[serde(rename = "feeds")]
+    streams: HashMap<StreamId, Stream>,
+    /// Members and streams are numbered from 1, and no number is used twice.
     last_id: u64,
 }
 
 struct Model {
-    index: RwLock<Index>,
+    index: RwLock<ModelIndex>,
     /// Changed under the directory's mutex, like `workers`.
     members: AtomicUsize,
     workers: AtomicUsize,
@@ -89,7 +91,7 @@ struct Model {
 /// By tenant, then by name.
 type Models = BTreeMap<String, BTreeMap<String, Arc<Model>>>;
 
-pub struct Fleet {
+pub struct Index {
     config: Config,
     decoder: Mutex<BatchDecoder>,
     directory: Mutex<Directory>,
@@ -98,13 +100,13 @@ pub struct Fleet {
 }
 
 impl Model {
-    fn new(index: Index) -> Arc<Self> {
+    fn new(index: ModelIndex) -> Arc<Self> {
         let (members, workers, queries, salted_queries, hit_queries) = Default::default();
         Arc::new(Self { index: RwLock::new(index), members, workers, queries, salted_queries, hit_queries })
     }
 
     /// These locks do not poison, so a change that panics leaves an empty index instead of a wrong one.
-    fn change<T>(&self, change: impl FnOnce(&mut RwLockWriteGuard<Index>) -> T) -> Result<T, Skip> {
+    fn change<T>(&self, change: impl FnOnce(&mut RwLockWriteGuard<ModelIndex>) -> T) -> Result<T, Skip> {
         let mut index = self.index.write();
         let result = catch_unwind(AssertUnwindSafe(|| change(&mut index)));
         if result.is_err() {
@@ -115,7 +117,7 @@ impl Model {
     }
 }
 
-impl Fleet {
+impl Index {
     pub fn new(config: Config) -> Self {
         let decoder = Mutex::new(BatchDecoder::new(config));
         Self {
@@ -182,14 +184,14 @@ impl Directory {
         for member in
             self.members.values().filter(|member| member.spec.tenant == tenant && member.spec.model == model)
         {
-            for id in &member.feeds {
-                self.feeds.entry(*id).and_modify(|feed| feed.has_gap = true);
+            for id in &member.streams {
+                self.streams.entry(*id).and_modify(|stream| stream.has_gap = true);
             }
         }
     }
 }
 
-impl Feed {
+impl Stream {
     fn is_complete_for_engine(&self) -> bool {
         !self.has_gap && !self.began_at_one
     }

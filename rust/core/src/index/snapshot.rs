@@ -1,4 +1,4 @@
-//! Snapshots of the whole fleet.
+//! Snapshots of all models.
 //!
 //! ```text
 //! snapshot = "KVCSNAP\n" format:u32 checksum:u64 content
@@ -15,9 +15,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Directory, Fleet, MemberRole, Model, Models};
+use super::{Directory, Index, MemberRole, Model, Models};
 use crate::error::{Error, sound};
-use crate::model::{Index, IndexImage};
+use crate::model::{ModelIndex, ModelSnapshot};
 
 const MAGIC: &[u8; 8] = b"KVCSNAP\n";
 const FORMAT: u32 = 1;
@@ -31,7 +31,7 @@ struct Catalog<'a> {
     attachment: Cow<'a, [u8]>,
     directory: Cow<'a, Directory>,
     /// (tenant, model, index)
-    models: Vec<(String, String, IndexImage<'a>)>,
+    models: Vec<(String, String, ModelSnapshot<'a>)>,
 }
 
 /// Fills in the header of a snapshot whose content is complete.
@@ -58,21 +58,21 @@ fn unseal(snapshot: &[u8]) -> Result<&[u8], Error> {
     Ok(content)
 }
 
-impl Fleet {
+impl Index {
     /// Writers wait meanwhile; queries do not.
     pub fn save(&self, attachment: &[u8]) -> Vec<u8> {
         let directory = self.directory.lock();
         let models = self.all_models();
         let indexes: Vec<_> = models.iter().map(|(_, _, model)| model.index.read()).collect();
-        let images = models
+        let snapshots = models
             .iter()
             .zip(&indexes)
-            .map(|((tenant, name, _), index)| (tenant.clone(), name.clone(), index.image()));
+            .map(|((tenant, name, _), index)| (tenant.clone(), name.clone(), index.snapshot()));
         let catalog = Catalog {
             identities: self.config.identities,
             attachment: attachment.into(),
             directory: Cow::Borrowed(&directory),
-            models: images.collect(),
+            models: snapshots.collect(),
         };
         let mut out = vec![0; HEADER + 8];
         rmp_serde::encode::write_named(&mut out, &catalog).expect("a vector takes any write");
@@ -95,8 +95,8 @@ impl Fleet {
             rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or_else(short)?;
         let catalog: Catalog = rmp_serde::from_slice(catalog).map_err(Error::damaged)?;
         let (mut directory, mut models) = (catalog.directory.into_owned(), Models::new());
-        for (tenant, name, image) in catalog.models {
-            let mut index = Index::load(image, &mut trees, self.config)?;
+        for (tenant, name, snapshot) in catalog.models {
+            let mut index = ModelIndex::load(snapshot, &mut trees, self.config)?;
             // Blocks that were indexed under the other identity mode would match the wrong queries.
             if catalog.identities != self.config.identities {
                 index.reset();
@@ -126,17 +126,23 @@ fn link(directory: &Directory, models: &Models) -> Result<(), Error> {
             }
             None => member.spec.role != MemberRole::Worker,
         };
-        let has_feeds =
-            member.feeds.iter().all(|feed| directory.feeds.get(feed).is_some_and(|feed| feed.member == id));
+        let has_streams = member
+            .streams
+            .iter()
+            .all(|stream| directory.streams.get(stream).is_some_and(|stream| stream.member == id));
         sound(
-            is_issued(id.0) && is_seated && has_feeds && member.spec.block_size > 0,
+            is_issued(id.0) && is_seated && has_streams && member.spec.block_size > 0,
             "a member is inconsistent",
         )?;
         model.members.fetch_add(1, Relaxed);
         model.workers.fetch_add(member.worker.is_some().into(), Relaxed);
     }
-    let has_member = |(id, feed): (&crate::types::event::FeedId, &super::Feed)| {
-        is_issued(id.0) && directory.members.get(&feed.member).is_some_and(|member| member.feeds.contains(id))
+    let has_member = |(id, stream): (&crate::types::event::StreamId, &super::Stream)| {
+        is_issued(id.0)
+            && directory.members.get(&stream.member).is_some_and(|member| member.streams.contains(id))
     };
-    sound(directory.last_id < u64::MAX / 2 && directory.feeds.iter().all(has_member), "a feed has no member")
+    sound(
+        directory.last_id < u64::MAX / 2 && directory.streams.iter().all(has_member),
+        "a stream has no member",
+    )
 }

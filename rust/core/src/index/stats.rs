@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use smallvec::SmallVec;
 
-use super::Fleet;
+use super::Index;
 use crate::error::Error;
 use crate::types::matches::{Match, Matches};
 use crate::types::query::{Prompt, Query};
@@ -20,7 +20,7 @@ pub type Stopwatch<'a> = &'a dyn Fn() -> Duration;
 pub(super) struct Timing<'a> {
     stopwatch: Stopwatch<'a>,
     /// When each stage ended.
-    laps: SmallVec<[f64; 3]>,
+    laps: SmallVec<f64, 3>,
 }
 
 impl<'a> Timing<'a> {
@@ -179,7 +179,7 @@ impl QueryStats {
     }
 }
 
-impl Fleet {
+impl Index {
     pub fn query_stats(&self) -> QueryStats {
         self.stats.lock().clone()
     }

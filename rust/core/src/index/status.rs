@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use super::{Fleet, MemberId, MemberRole};
-use crate::model::{Holdings, IndexStatus, Tally};
-use crate::types::event::FeedId;
+use super::{Index, MemberId, MemberRole};
+use crate::model::{Holdings, ModelCounts, Tally};
+use crate::types::event::StreamId;
 use crate::types::hash::Shape;
 
 #[derive(Debug, Serialize)]
-pub struct FeedStatus {
+pub struct StreamStatus {
     pub complete: bool,
     pub upper_bound: bool,
     #[serde(flatten)]
@@ -38,19 +38,23 @@ pub struct ModelStatus {
     pub salted_queries: u64,
     pub hit_queries: u64,
     #[serde(flatten)]
-    pub index: IndexStatus,
+    pub index: ModelCounts,
 }
 
-impl Fleet {
-    pub fn feed_status(&self, id: FeedId) -> Option<FeedStatus> {
+impl Index {
+    pub fn stream_status(&self, id: StreamId) -> Option<StreamStatus> {
         let directory = self.directory.lock();
-        let feed = directory.feeds.get(&id)?;
-        let (member, counts) = (&directory.members[&feed.member], &feed.counts);
+        let stream = directory.streams.get(&id)?;
+        let (member, counts) = (&directory.members[&stream.member], &stream.counts);
         let pool_joined_blocks = self.read_every_model(|index| index.joined_blocks(id)).into_iter().sum();
         let model = self.model_of(member);
         let index = model.index.read();
-        Some(FeedStatus {
-            complete: if counts.engine_events > 0 { feed.is_complete_for_engine() } else { !feed.has_gap },
+        Some(StreamStatus {
+            complete: if counts.engine_events > 0 {
+                stream.is_complete_for_engine()
+            } else {
+                !stream.has_gap
+            },
             upper_bound: member.worker.is_some_and(|owner| index.is_upper_bound(owner)),
             shape: member.worker.map_or(Shape::plain(member.spec.block_size), |owner| index.shape(owner)),
             batches: counts.batches,
@@ -66,7 +70,7 @@ impl Fleet {
         let member = directory.members.get(&id)?;
         let mut holdings = Holdings::default();
         self.model_of(member).index.read().add_holdings(&mut holdings, member.worker, &[]);
-        self.read_every_model(|index| index.add_holdings(&mut holdings, None, &member.feeds));
+        self.read_every_model(|index| index.add_holdings(&mut holdings, None, &member.streams));
         Some(MemberStatus { role: member.spec.role, holdings })
     }
 
@@ -85,7 +89,7 @@ impl Fleet {
         registered.map(status).collect()
     }
 
-    fn read_every_model<T>(&self, mut read: impl FnMut(&crate::model::Index) -> T) -> Vec<T> {
+    fn read_every_model<T>(&self, mut read: impl FnMut(&crate::model::ModelIndex) -> T) -> Vec<T> {
         self.models
             .read()
             .values()

@@ -8,7 +8,7 @@ use crate::tree::{LaneId, Slot, Span};
 
 /// By lane, so that a stretch of removals costs one probe.
 #[derive(Default)]
-pub struct Copies(HashMap<LaneId, SmallVec<[(u8, u32); 2]>>);
+pub struct Copies(HashMap<LaneId, SmallVec<(u8, u32), 2>>);
 
 impl Copies {
     pub fn add(&mut self, span: Span, more: u32) {
@@ -39,7 +39,7 @@ impl Copies {
     fn take(&mut self, span: Span, most: u32) -> u64 {
         let Some(counts) = self.0.get_mut(&span.lane) else { return 0 };
         let mut found = 0;
-        counts.retain(|(offset, count)| {
+        counts.retain_mut(|(offset, count)| {
             if bits::has(span.mask, (*offset).into()) {
                 found |= 1 << *offset;
                 *count = count.saturating_sub(most);

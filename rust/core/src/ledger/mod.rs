@@ -13,11 +13,11 @@ use smallvec::SmallVec;
 
 pub use self::planes::{Account, Plane, Role, Shelf};
 pub use self::remembered::Recollection;
-pub use self::snapshot::LedgerImage;
+pub use self::snapshot::LedgerSnapshot;
 use crate::bits;
 use crate::config::Time;
 use crate::tree::{Hold, Holder, LaneId, Owner, RunId, Scope, Slot, Span, Tree, owned_by};
-use crate::types::event::FeedId;
+use crate::types::event::StreamId;
 use crate::types::hash::EngineHash;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub struct Known {
     pub mask: u64,
 }
 
-pub type Holds = SmallVec<[Hold; 4]>;
+pub type Holds = SmallVec<Hold, 4>;
 
 impl Ledger {
     /// Gives blocks to a holder, and returns those that it had.
@@ -78,21 +78,21 @@ impl Ledger {
         }
     }
 
-    /// Takes blocks off the chosen shelves, and remembers them. Where `counted` names the shelf's feed only
+    /// Takes blocks off the chosen shelves, and remembers them. Where `counted` names the shelf's stream only
     /// one copy goes. Returns the blocks that were there.
     pub fn evict(
         &mut self,
         owner: Owner,
         span: Span,
         chosen: impl Fn(&Shelf) -> bool,
-        counted: Option<FeedId>,
+        counted: Option<StreamId>,
         now: Time,
     ) -> u64 {
         let mut found = 0;
         for hold in self.owner_holds(owner, span, |role| role.shelf().is_some_and(&chosen)) {
             found |= hold.mask;
             let plane = self.plane_mut(hold.holder);
-            let is_counted = plane.role.shelf().map(|shelf| shelf.feed) == counted;
+            let is_counted = plane.role.shelf().map(|shelf| shelf.stream) == counted;
             let gone =
                 hold.span().within(if is_counted { !plane.copies.spend(hold.span()) } else { u64::MAX });
             if gone.mask != 0 {

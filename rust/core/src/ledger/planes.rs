@@ -8,7 +8,7 @@ use super::remembered::{Memory, Recollection};
 use crate::bits;
 use crate::config::Time;
 use crate::tree::{Holder, Owner};
-use crate::types::event::{FeedId, Tier};
+use crate::types::event::{StreamId, Tier};
 
 /// With more planes than this the sweep cannot wait. Live roles number a few thousand at most, so the
 /// limit in [`Holder::PLANES`] is never reached.
@@ -17,7 +17,8 @@ const CROWDED_PLANES: usize = 512;
 /// Where blocks are cached, and who said so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shelf {
-    pub feed: FeedId,
+    #[serde(rename = "feed")]
+    pub stream: StreamId,
     pub tier: Tier,
     /// None for pools, and for offload events that name no group.
     pub group: Option<u8>,
@@ -57,8 +58,8 @@ pub struct Plane {
 #[derive(Default)]
 pub struct Account {
     pub planes: Vec<Plane>,
-    /// Feeds whose connection dropped, and whose blocks are therefore hidden.
-    pub(super) away: Vec<FeedId>,
+    /// Streams whose connection dropped, and whose blocks are therefore hidden.
+    pub(super) away: Vec<StreamId>,
     pub(super) memories: [Memory; 2],
     pub(super) open: bool,
 }
@@ -157,7 +158,7 @@ impl Ledger {
         let Account { planes, away, .. } = self.account_mut(owner);
         let mut on_device = 0;
         for (at, plane) in (0..).zip(planes) {
-            let shelf = plane.role.shelf().filter(|shelf| shelf.confirmed && !away.contains(&shelf.feed));
+            let shelf = plane.role.shelf().filter(|shelf| shelf.confirmed && !away.contains(&shelf.stream));
             plane.shown = shelf.map(|shelf| shelf.tier);
             on_device |= u64::from(plane.shown == Some(Tier::Npu)).unbounded_shl(at);
         }
@@ -209,10 +210,10 @@ impl Ledger {
         }
     }
 
-    pub fn set_away(&mut self, owner: Owner, feed: FeedId, away: bool) {
+    pub fn set_away(&mut self, owner: Owner, stream: StreamId, away: bool) {
         let account = self.account_mut(owner);
-        account.away.retain(|&other| other != feed);
-        account.away.extend(away.then_some(feed));
+        account.away.retain(|&other| other != stream);
+        account.away.extend(away.then_some(stream));
         self.update_shown(owner);
     }
 }

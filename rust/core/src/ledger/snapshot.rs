@@ -6,31 +6,32 @@ use super::{Account, Ledger, Plane, Role};
 use crate::bits;
 use crate::error::{Error, sound};
 use crate::tree::{Hold, Holder, Owner, Tree};
-use crate::types::event::FeedId;
+use crate::types::event::StreamId;
 use crate::types::hash::EngineHash;
 
 #[derive(Serialize, Deserialize)]
-struct AccountImage {
+struct AccountSnapshot {
     open: bool,
-    away: Vec<FeedId>,
+    away: Vec<StreamId>,
     planes: Vec<Role>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct LedgerImage {
-    workers: Vec<AccountImage>,
-    pools: Vec<AccountImage>,
+pub struct LedgerSnapshot {
+    workers: Vec<AccountSnapshot>,
+    pools: Vec<AccountSnapshot>,
     spare_copies: Vec<(Holder, EngineHash, u32)>,
 }
 
 impl Ledger {
-    pub fn image(&self) -> LedgerImage {
-        let image = |account: &Account| AccountImage {
+    pub fn snapshot(&self) -> LedgerSnapshot {
+        let snapshot = |account: &Account| AccountSnapshot {
             open: account.open,
             away: account.away.clone(),
             planes: account.planes.iter().map(|plane| plane.role).collect(),
         };
-        let [workers, pools] = self.accounts.each_ref().map(|accounts| accounts.iter().map(image).collect());
+        let [workers, pools] =
+            self.accounts.each_ref().map(|accounts| accounts.iter().map(snapshot).collect());
         let mut spare_copies = Vec::new();
         for (owner, account) in self.accounts() {
             for (index, plane) in account.planes.iter().enumerate() {
@@ -39,7 +40,7 @@ impl Ledger {
                     .extend(plane.copies.iter().map(|(slot, count)| (holder, self.tree.name(slot), count)));
             }
         }
-        LedgerImage { workers, pools, spare_copies }
+        LedgerSnapshot { workers, pools, spare_copies }
     }
 
     /// Appends the tree, in which a remembered hold is stamped with its time.
@@ -50,15 +51,15 @@ impl Ledger {
         });
     }
 
-    pub fn load(image: LedgerImage, trees: &mut &[u8]) -> Result<Self, Error> {
-        let accounts = [load_accounts(image.workers)?, load_accounts(image.pools)?];
+    pub fn load(snapshot: LedgerSnapshot, trees: &mut &[u8]) -> Result<Self, Error> {
+        let accounts = [load_accounts(snapshot.workers)?, load_accounts(snapshot.pools)?];
         let mut ledger = Self { tree: Tree::load(trees)?, accounts, device_planes: Vec::new() };
         let owners: Vec<_> = ledger.accounts().map(|(owner, _)| owner).collect();
         for owner in owners {
             ledger.update_shown(owner);
         }
         ledger.count_holds()?;
-        for (holder, name, count) in image.spare_copies {
+        for (holder, name, count) in snapshot.spare_copies {
             let known = ledger.has_plane(holder).then(|| ledger.known_to(holder.owner(), name)).flatten();
             let span = known.ok_or_else(|| Error::damaged("a copy is of no block"))?.slot.span();
             let holds = ledger.owner_holds(holder.owner(), span, |role| role.shelf().is_some());
@@ -96,9 +97,9 @@ impl Ledger {
     }
 }
 
-fn load_accounts(images: Vec<AccountImage>) -> Result<Vec<Account>, Error> {
-    sound(images.len() <= Owner::LIMIT, "it has too many owners")?;
-    let load = |AccountImage { open, away, planes }| {
+fn load_accounts(snapshots: Vec<AccountSnapshot>) -> Result<Vec<Account>, Error> {
+    sound(snapshots.len() <= Owner::LIMIT, "it has too many owners")?;
+    let load = |AccountSnapshot { open, away, planes }| {
         sound(planes.len() <= Holder::PLANES, "an owner has too many planes")?;
         let planes = planes.into_iter().map(|role| Plane { role, ..Plane::default() }).collect();
         let account = Account { planes, away, open, ..Account::default() };
@@ -108,5 +109,5 @@ fn load_accounts(images: Vec<AccountImage>) -> Result<Vec<Account>, Error> {
         }
         Ok(account)
     };
-    images.into_iter().map(load).collect()
+    snapshots.into_iter().map(load).collect()
 }

@@ -17,7 +17,7 @@ pub struct Wait {
     pub since: Time,
 }
 
-type Waits = SmallVec<[Wait; 1]>;
+type Waits = SmallVec<Wait, 1>;
 
 /// Oldest first.
 #[derive(Clone, Default, Serialize, Deserialize)]

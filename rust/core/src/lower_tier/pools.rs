@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tree::Owner;
-use crate::types::event::FeedId;
+use crate::types::event::StreamId;
 use crate::types::host::Host;
 
 /// What a pool's registration says about who can use its blocks.
@@ -28,7 +28,8 @@ pub enum Audience {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Backend {
-    pub feed: FeedId,
+    #[serde(rename = "feed")]
+    pub stream: StreamId,
     label: u64,
     /// Its label, if that is an IP address.
     address: Option<Host>,
@@ -50,7 +51,7 @@ impl Backend {
 #[serde(from = "Vec<(Owner, Backend)>", into = "Vec<(Owner, Backend)>")]
 pub struct Pools {
     backends: HashMap<Owner, Backend>,
-    by_label: HashMap<(FeedId, u64), Owner>,
+    by_label: HashMap<(StreamId, u64), Owner>,
 }
 
 impl Pools {
@@ -58,8 +59,8 @@ impl Pools {
         self.backends.len()
     }
 
-    pub fn find(&self, feed: FeedId, label: &str) -> Option<Owner> {
-        self.by_label.get(&(feed, xxh3_64(label.as_bytes()))).copied()
+    pub fn find(&self, stream: StreamId, label: &str) -> Option<Owner> {
+        self.by_label.get(&(stream, xxh3_64(label.as_bytes()))).copied()
     }
 
     pub fn get(&self, owner: Owner) -> Option<&Backend> {
@@ -70,32 +71,32 @@ impl Pools {
         self.backends.iter().map(|(&owner, backend)| (owner, backend))
     }
 
-    pub fn of_feed(&self, feed: FeedId) -> Vec<Owner> {
-        self.iter().filter(|(_, backend)| backend.feed == feed).map(|(owner, _)| owner).collect()
+    pub fn of_stream(&self, stream: StreamId) -> Vec<Owner> {
+        self.iter().filter(|(_, backend)| backend.stream == stream).map(|(owner, _)| owner).collect()
     }
 
-    pub fn add(&mut self, owner: Owner, feed: FeedId, label: &str, reach: Reach) {
+    pub fn add(&mut self, owner: Owner, stream: StreamId, label: &str, reach: Reach) {
         self.insert(
             owner,
-            Backend { feed, label: xxh3_64(label.as_bytes()), address: Host::of_address(label), reach },
+            Backend { stream, label: xxh3_64(label.as_bytes()), address: Host::of_address(label), reach },
         );
     }
 
     fn insert(&mut self, owner: Owner, backend: Backend) {
-        self.by_label.insert((backend.feed, backend.label), owner);
+        self.by_label.insert((backend.stream, backend.label), owner);
         self.backends.insert(owner, backend);
     }
 
     pub fn remove(&mut self, owner: Owner) {
         if let Some(backend) = self.backends.remove(&owner) {
-            self.by_label.remove(&(backend.feed, backend.label));
+            self.by_label.remove(&(backend.stream, backend.label));
         }
     }
 
-    pub fn set_reach(&mut self, feed: FeedId, reach: Reach) {
+    pub fn set_reach(&mut self, stream: StreamId, reach: Reach) {
         self.backends
             .values_mut()
-            .filter(|backend| backend.feed == feed)
+            .filter(|backend| backend.stream == stream)
             .for_each(|backend| backend.reach = reach);
     }
 }

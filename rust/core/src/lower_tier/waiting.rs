@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::config::{Config, Time};
 use crate::ledger::Shelf;
-use crate::types::event::{FeedId, Tier};
+use crate::types::event::{StreamId, Tier};
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// What a store says of its blocks.
@@ -38,7 +38,7 @@ pub struct Orphan {
     /// None if the block waits for another event to place its name.
     pub edge: Option<Edge>,
     /// With the number of copies.
-    pub shelves: SmallVec<[(Shelf, u32); 1]>,
+    pub shelves: SmallVec<(Shelf, u32), 1>,
     announced: Option<Time>,
     evicted: Option<Time>,
     since: Time,
@@ -77,7 +77,7 @@ impl Orphan {
 #[serde(from = "Vec<(EngineHash, Orphan)>", into = "Vec<(EngineHash, Orphan)>")]
 pub struct Waiting {
     orphans: LinkedHashMap<EngineHash, Orphan>,
-    children: HashMap<EngineHash, SmallVec<[EngineHash; 2]>>,
+    children: HashMap<EngineHash, SmallVec<EngineHash, 2>>,
 }
 
 impl Waiting {
@@ -158,15 +158,15 @@ impl Waiting {
         &mut self,
         name: EngineHash,
         chosen: impl Fn(&Shelf) -> bool,
-        counted: Option<FeedId>,
+        counted: Option<StreamId>,
         now: Time,
     ) -> bool {
         let Some(orphan) = self.orphans.get_mut(&name) else { return false };
         let mut found = false;
-        orphan.shelves.retain(|(shelf, copies)| {
+        orphan.shelves.retain_mut(|(shelf, copies)| {
             if chosen(shelf) {
                 found = true;
-                *copies = if counted == Some(shelf.feed) { copies.saturating_sub(1) } else { 0 };
+                *copies = if counted == Some(shelf.stream) { copies.saturating_sub(1) } else { 0 };
             }
             *copies > 0
         });

@@ -2,7 +2,7 @@
 
 use hashbrown::{HashMap, HashSet};
 
-use super::Index;
+use super::ModelIndex;
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Recollection, Role};
@@ -18,7 +18,7 @@ pub fn has_repeats(names: &[EngineHash]) -> bool {
     names.iter().collect::<HashSet<_>>().len() < names.len()
 }
 
-impl Index {
+impl ModelIndex {
     /// Puts a worker's chain of blocks after `parent`. The caller must hold the `spans` that this fills.
     pub(super) fn place(
         &mut self,

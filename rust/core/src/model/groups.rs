@@ -22,7 +22,7 @@ pub struct Groups {
     registered_size: u32,
     /// The blocks in which the index knows this worker.
     pub shape: Shape,
-    seen: SmallVec<[Group; 2]>,
+    seen: SmallVec<Group, 2>,
 }
 
 /// How the blocks of a store find their place.

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use hashbrown::HashSet;
 
-use super::Index;
+use super::ModelIndex;
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Holds, Recollection, Role};
@@ -51,7 +51,7 @@ impl Upkeep {
     }
 }
 
-impl Index {
+impl ModelIndex {
     /// Does one slice of what is due, and returns whether more is.
     pub fn maintain(&mut self, now: Time) -> bool {
         if self.upkeep.sweep.is_some() {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::groups::Group;
 use super::path::{Leg, PoolMasks, Trail};
-use super::{Index, Worker};
+use super::{ModelIndex, Worker};
 use crate::bits;
 use crate::ledger::Plane;
 use crate::lower_tier::Audience;
@@ -65,7 +65,7 @@ struct Sight<'a> {
     sole: Option<u8>,
     /// Whether the worker has a CPU or disk tier of its own.
     offloads: bool,
-    pools: SmallVec<[&'a PoolMasks; 3]>,
+    pools: SmallVec<&'a PoolMasks, 3>,
 }
 
 impl Sight<'_> {
@@ -200,7 +200,7 @@ impl Sight<'_> {
     }
 }
 
-impl Index {
+impl ModelIndex {
     /// Answers a query whose prompt has been hashed for each of the workers' shapes.
     pub fn find<'a>(
         &self,
@@ -208,7 +208,7 @@ impl Index {
         paths: impl Iterator<Item = (Shape, &'a [ContentHash])>,
     ) -> Matches {
         let seating = self.seating();
-        let mut matches = Matches::new(seating.roster.clone());
+        let mut matches = Matches::new(seating.worker_list.clone());
         for (shape, path) in paths {
             let trail = Trail::new(self, path);
             let Some(number) =

@@ -21,15 +21,15 @@ use serde::Serialize;
 pub use self::clashes::has_repeats;
 pub use self::maintenance::SLICE_BLOCKS;
 use self::maintenance::Upkeep;
-pub use self::snapshot::IndexImage;
-pub use self::status::{Holdings, IndexStatus};
+pub use self::snapshot::ModelSnapshot;
+pub use self::status::{Holdings, ModelCounts};
 pub use self::workers::{Offload, Options};
 use self::workers::{Seating, Worker, Workers};
 use crate::config::{Config, Time};
 use crate::ledger::{Ledger, Role};
 use crate::lower_tier::{Pending, Pools, Waiting};
 use crate::tree::{Owner, Span, Stage};
-use crate::types::event::{Batch, EngineEvent, Event, FeedId, Medium, PoolEvent, Remove, Skip, Tier};
+use crate::types::event::{Batch, EngineEvent, Event, Medium, PoolEvent, Remove, Skip, StreamId, Tier};
 use crate::types::hash::Shape;
 use crate::types::host::Host;
 
@@ -40,7 +40,7 @@ const WARMED_EVENTS: usize = 16;
 #[derive(Clone, Copy)]
 pub struct Source {
     pub owner: Owner,
-    pub feed: FeedId,
+    pub stream: StreamId,
     /// The tier of an event that names none.
     pub tier: Tier,
     /// No batch is missing since the publisher started or cleared its cache.
@@ -48,7 +48,7 @@ pub struct Source {
     pub now: Time,
 }
 
-/// What became of a feed's events.
+/// What became of a stream's events.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Tally {
     pub skipped: BTreeMap<Skip, u64>,
@@ -77,14 +77,14 @@ impl Tally {
 /// Aligned, so that readers who change the lock beside it do not take its first fields from each other.
 #[derive(Default)]
 #[repr(align(64))]
-pub struct Index {
+pub struct ModelIndex {
     config: Config,
     ledger: Ledger,
     workers: Workers,
     pub pools: Pools,
     pending: Pending,
-    /// Pool blocks that met their engine event, by the pool's feed.
-    joined: BTreeMap<FeedId, u64>,
+    /// Pool blocks that met their engine event, by the pool's stream.
+    joined: BTreeMap<StreamId, u64>,
     has_lower_tier: bool,
     seating: OnceLock<Seating>,
     upkeep: Upkeep,
@@ -92,7 +92,7 @@ pub struct Index {
     spare_spans: Vec<Span>,
 }
 
-impl Index {
+impl ModelIndex {
     pub fn new(config: Config) -> Self {
         Self { config, ..Self::default() }
     }

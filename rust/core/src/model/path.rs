@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use super::Index;
+use super::ModelIndex;
 use crate::bits;
 use crate::ledger::Ledger;
 use crate::lower_tier::{Audience, Backend};
@@ -51,7 +51,7 @@ pub struct Trail<'a> {
 }
 
 impl<'a> Trail<'a> {
-    pub fn new(index: &'a Index, path: &'a [ContentHash]) -> Self {
+    pub fn new(index: &'a ModelIndex, path: &'a [ContentHash]) -> Self {
         let mut trail = Self { legs: Vec::new(), pools: Vec::new(), audiences: HashMap::new() };
         // By backend, which of `pools` it adds to; looked up once.
         let mut rows: Vec<Option<Option<usize>>> = Vec::new();

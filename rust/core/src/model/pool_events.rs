@@ -3,20 +3,20 @@
 use smallvec::SmallVec;
 
 use super::remove::Names;
-use super::{Index, Tally};
+use super::{ModelIndex, Tally};
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Role, Shelf};
 use crate::lower_tier::Reach;
 use crate::tree::{Owner, Span};
-use crate::types::event::{FeedId, PoolAction, PoolEvent, Skip, Tier};
+use crate::types::event::{PoolAction, PoolEvent, Skip, StreamId, Tier};
 use crate::types::hash::EngineHash;
 
-impl Index {
+impl ModelIndex {
     /// Returns how many of the event's blocks the model had, if it is a removal.
     pub fn apply_pool(
         &mut self,
-        (feed, reach): (FeedId, Reach),
+        (stream, reach): (StreamId, Reach),
         event: &PoolEvent,
         names: &[EngineHash],
         tally: &mut Tally,
@@ -24,11 +24,11 @@ impl Index {
     ) -> Result<usize, Skip> {
         self.has_lower_tier = true;
         let tier = event.tier.unwrap_or(Tier::Cpu);
-        let pool = self.pools.find(feed, &event.backend);
+        let pool = self.pools.find(stream, &event.backend);
         match (event.action, pool) {
             (PoolAction::Stored, _) => {
                 let pool = pool
-                    .or_else(|| self.add_backend(feed, &event.backend, reach))
+                    .or_else(|| self.add_backend(stream, &event.backend, reach))
                     .ok_or(Skip::TooManyBackends)?;
                 self.pool_store(pool, tier, names, now);
                 tally.pool_stored_blocks += names.len() as u64;
@@ -50,33 +50,33 @@ impl Index {
     }
 
     /// A restarted pool may have kept its blocks, and will not announce them again.
-    pub fn unconfirm_pools(&mut self, feed: FeedId, now: Time) {
-        for pool in self.end_waits(feed) {
-            self.unconfirm(pool, feed, now);
+    pub fn unconfirm_pools(&mut self, stream: StreamId, now: Time) {
+        for pool in self.end_waits(stream) {
+            self.unconfirm(pool, stream, now);
         }
     }
 
-    pub fn remove_pools(&mut self, feed: FeedId) {
-        for pool in self.end_waits(feed) {
+    pub fn remove_pools(&mut self, stream: StreamId) {
+        for pool in self.end_waits(stream) {
             self.pools.remove(pool);
             self.ledger.close(pool);
         }
-        self.joined.remove(&feed);
+        self.joined.remove(&stream);
     }
 
-    /// Returns the feed's backends.
-    fn end_waits(&mut self, feed: FeedId) -> Vec<Owner> {
-        let pools = self.pools.of_feed(feed);
+    /// Returns the stream's backends.
+    fn end_waits(&mut self, stream: StreamId) -> Vec<Owner> {
+        let pools = self.pools.of_stream(stream);
         if !pools.is_empty() {
             self.pending
-                .drop_where(|wait| self.pools.get(wait.pool).is_none_or(|backend| backend.feed == feed));
+                .drop_where(|wait| self.pools.get(wait.pool).is_none_or(|backend| backend.stream == stream));
         }
         pools
     }
 
-    fn add_backend(&mut self, feed: FeedId, label: &str, reach: Reach) -> Option<Owner> {
+    fn add_backend(&mut self, stream: StreamId, label: &str, reach: Reach) -> Option<Owner> {
         let pool = self.ledger.open(true)?;
-        self.pools.add(pool, feed, label, reach);
+        self.pools.add(pool, stream, label, reach);
         Some(pool)
     }
 
@@ -113,7 +113,7 @@ impl Index {
         if self.pending.is_empty() {
             return;
         }
-        let mut joins: SmallVec<[(Owner, Tier, u64); 2]> = SmallVec::new();
+        let mut joins: SmallVec<(Owner, Tier, u64), 2> = SmallVec::new();
         for slot in self.ledger.tree.uncontested(span).slots() {
             let waits = self.pending.take(self.ledger.tree.name(slot));
             for wait in waits.iter().filter(|wait| now.saturating_sub(wait.since) < self.config.pending_ttl) {
@@ -129,11 +129,11 @@ impl Index {
     }
 
     fn pool_hold(&mut self, pool: Owner, tier: Tier, span: Span, now: Time) {
-        let Some(feed) = self.pools.get(pool).map(|backend| backend.feed) else { return };
+        let Some(stream) = self.pools.get(pool).map(|backend| backend.stream) else { return };
         let holder =
-            self.ledger.holder(pool, Role::Cache(Shelf { feed, tier, group: None, confirmed: true }));
+            self.ledger.holder(pool, Role::Cache(Shelf { stream, tier, group: None, confirmed: true }));
         self.ledger.add(holder, span, now);
-        *self.joined.entry(feed).or_default() += bits::count(span.mask) as u64;
+        *self.joined.entry(stream).or_default() += bits::count(span.mask) as u64;
         self.revive_ancestors(pool, span, now);
     }
 

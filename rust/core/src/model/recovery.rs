@@ -1,22 +1,22 @@
 //! Gaps, restarts and dropped connections, and how traffic confirms blocks again.
 
-use super::{Index, Source};
+use super::{ModelIndex, Source};
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Role, Shelf};
 use crate::lower_tier::Waiting;
 use crate::tree::{Owner, Slot, Span};
-use crate::types::event::{Attention, FeedId};
+use crate::types::event::{Attention, StreamId};
 use crate::types::hash::EngineHash;
 
-impl Index {
-    pub fn set_away(&mut self, owner: Owner, feed: FeedId, away: bool) {
-        self.ledger.set_away(owner, feed, away);
+impl ModelIndex {
+    pub fn set_away(&mut self, owner: Owner, stream: StreamId, away: bool) {
+        self.ledger.set_away(owner, stream, away);
     }
 
-    /// Keeps a feed's blocks, but reports them no more.
-    pub fn unconfirm(&mut self, owner: Owner, feed: FeedId, now: Time) {
-        let doubted = |shelf: Shelf| Shelf { confirmed: shelf.confirmed && shelf.feed != feed, ..shelf };
+    /// Keeps a stream's blocks, but reports them no more.
+    pub fn unconfirm(&mut self, owner: Owner, stream: StreamId, now: Time) {
+        let doubted = |shelf: Shelf| Shelf { confirmed: shelf.confirmed && shelf.stream != stream, ..shelf };
         self.ledger.recast(owner, |plane| {
             plane.role.shelf().map_or(plane.role, |&shelf| Role::Cache(doubted(shelf)))
         });
@@ -25,18 +25,18 @@ impl Index {
         }
     }
 
-    /// Drops a feed's blocks. If the engine itself is new, what its names and groups meant goes too.
-    pub fn forget(&mut self, owner: Owner, feed: FeedId, is_new_engine: bool, now: Time) {
-        self.ledger.set_away(owner, feed, false);
+    /// Drops a stream's blocks. If the engine itself is new, what its names and groups meant goes too.
+    pub fn forget(&mut self, owner: Owner, stream: StreamId, is_new_engine: bool, now: Time) {
+        self.ledger.set_away(owner, stream, false);
         self.ledger.recast(owner, |plane| match plane.role {
-            Role::Cache(shelf) if shelf.feed == feed => Role::Retired,
+            Role::Cache(shelf) if shelf.stream == stream => Role::Retired,
             Role::Recalled(_) | Role::Cleared(_) if is_new_engine => Role::Retired,
             role => role,
         });
         let is_empty = self.ledger.account(owner).blocks(|plane| plane.role != Role::Retired) == 0;
         let worker = &mut self.workers[owner];
         if !is_new_engine {
-            return worker.waiting.reshelve(|shelf| (shelf.feed != feed).then_some(shelf), now);
+            return worker.waiting.reshelve(|shelf| (shelf.stream != stream).then_some(shelf), now);
         }
         worker.waiting = Waiting::default();
         if is_empty {

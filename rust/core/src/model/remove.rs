@@ -1,10 +1,10 @@
 //! Removals and clears.
 
-use super::{Index, Source, Tally};
+use super::{ModelIndex, Source, Tally};
 use crate::bits;
 use crate::ledger::{Known, Ledger, Role, Shelf};
 use crate::tree::{LaneId, Span, Stage};
-use crate::types::event::{Attention, FeedId, Remove, Skip, Tier};
+use crate::types::event::{Attention, Remove, Skip, StreamId, Tier};
 use crate::types::hash::EngineHash;
 
 /// How many of a worker's evictions stay known in a model that has shown no lower tier.
@@ -49,7 +49,7 @@ impl<'a> Names<'a> {
     }
 }
 
-impl Index {
+impl ModelIndex {
     pub(super) fn remove(
         &mut self,
         source: &Source,
@@ -75,7 +75,8 @@ impl Index {
                     (held, named) => held == named,
                 }
         };
-        let counted = Some(source.feed).filter(|&feed| feed != FeedId::HTTP && worker.options.count_copies);
+        let counted =
+            Some(source.stream).filter(|&stream| stream != StreamId::HTTP && worker.options.count_copies);
         let (mut rest, mut found) = (Names::new(names), 0);
         while let Some(next) =
             rest.next(&self.ledger, |name, likely| self.ledger.known_near(owner, name, likely))
@@ -96,7 +97,7 @@ impl Index {
     /// The cleared blocks stay known as evicted ones do, until the next clear.
     pub(super) fn clear(&mut self, source: &Source, tier: Tier) {
         let every_tier =
-            tier == Tier::Npu && source.feed != FeedId::HTTP && self.workers[source.owner].options.sglang;
+            tier == Tier::Npu && source.stream != StreamId::HTTP && self.workers[source.owner].options.sglang;
         let is_cleared = |shelf: &Shelf| every_tier || shelf.tier == tier;
         let keeps_all = self.has_lower_tier;
         let cleared =

@@ -4,27 +4,27 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Index, Worker, Workers};
+use super::{ModelIndex, Worker, Workers};
 use crate::config::Config;
 use crate::error::{Error, sound};
-use crate::ledger::{Ledger, LedgerImage};
+use crate::ledger::{Ledger, LedgerSnapshot};
 use crate::lower_tier::{Pending, Pools};
 use crate::tree::Owner;
 
 /// All but the tree, which is stored in a packed form of its own.
 #[derive(Serialize, Deserialize)]
-pub struct IndexImage<'a> {
-    ledger: LedgerImage,
+pub struct ModelSnapshot<'a> {
+    ledger: LedgerSnapshot,
     workers: Cow<'a, Workers>,
     pools: Cow<'a, Pools>,
     pending: Cow<'a, Pending>,
     has_lower_tier: bool,
 }
 
-impl Index {
-    pub fn image(&self) -> IndexImage<'_> {
-        IndexImage {
-            ledger: self.ledger.image(),
+impl ModelIndex {
+    pub fn snapshot(&self) -> ModelSnapshot<'_> {
+        ModelSnapshot {
+            ledger: self.ledger.snapshot(),
             workers: Cow::Borrowed(&self.workers),
             pools: Cow::Borrowed(&self.pools),
             pending: Cow::Borrowed(&self.pending),
@@ -37,13 +37,13 @@ impl Index {
     }
 
     /// Takes its tree off the front of `trees`.
-    pub fn load(image: IndexImage, trees: &mut &[u8], config: Config) -> Result<Self, Error> {
+    pub fn load(snapshot: ModelSnapshot, trees: &mut &[u8], config: Config) -> Result<Self, Error> {
         let index = Self {
-            ledger: Ledger::load(image.ledger, trees)?,
-            workers: image.workers.into_owned(),
-            pools: image.pools.into_owned(),
-            pending: image.pending.into_owned(),
-            has_lower_tier: image.has_lower_tier,
+            ledger: Ledger::load(snapshot.ledger, trees)?,
+            workers: snapshot.workers.into_owned(),
+            pools: snapshot.pools.into_owned(),
+            pending: snapshot.pending.into_owned(),
+            has_lower_tier: snapshot.has_lower_tier,
             ..Self::new(config)
         };
         let is_open = |owner| index.ledger.is_open(owner);

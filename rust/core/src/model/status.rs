@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Index;
+use super::ModelIndex;
 use crate::ledger::{Account, Plane, Recollection, Role};
 use crate::lower_tier::Audience;
 use crate::tree::Owner;
-use crate::types::event::{FeedId, Tier};
+use crate::types::event::{StreamId, Tier};
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct TierCounts {
@@ -26,7 +26,7 @@ pub struct Holdings {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct IndexStatus {
+pub struct ModelCounts {
     pub workers: usize,
     pub holders: usize,
     pub blocks: TierCounts,
@@ -51,9 +51,9 @@ impl TierCounts {
     }
 }
 
-impl Index {
-    pub fn status(&self) -> IndexStatus {
-        let mut status = IndexStatus { pending_pool_blocks: self.pending.len(), ..IndexStatus::default() };
+impl ModelIndex {
+    pub fn status(&self) -> ModelCounts {
+        let mut status = ModelCounts { pending_pool_blocks: self.pending.len(), ..ModelCounts::default() };
         let (mut held, mut notes, mut copies, mut awaited) = (0, 0, 0, 0);
         for (_, account) in self.ledger.accounts() {
             status.holders += status.blocks.add(account);
@@ -84,9 +84,9 @@ impl Index {
         status
     }
 
-    /// Adds what a worker, if there is one, and the pools on these feeds hold.
-    pub fn add_holdings(&self, holdings: &mut Holdings, worker: Option<Owner>, pool_feeds: &[FeedId]) {
-        for owner in pool_feeds.iter().flat_map(|&feed| self.pools.of_feed(feed)).chain(worker) {
+    /// Adds what a worker, if there is one, and the pools on these streams hold.
+    pub fn add_holdings(&self, holdings: &mut Holdings, worker: Option<Owner>, pool_streams: &[StreamId]) {
+        for owner in pool_streams.iter().flat_map(|&stream| self.pools.of_stream(stream)).chain(worker) {
             let account = self.ledger.account(owner);
             holdings.blocks.add(account);
             let is_unconfirmed = |plane: &Plane| plane.role.shelf().is_some() && plane.shown.is_none();
@@ -95,8 +95,8 @@ impl Index {
         holdings.waiting_blocks += worker.map_or(0, |owner| self.workers[owner].waiting.len());
     }
 
-    pub fn joined_blocks(&self, feed: FeedId) -> u64 {
-        self.joined.get(&feed).copied().unwrap_or_default()
+    pub fn joined_blocks(&self, stream: StreamId) -> u64 {
+        self.joined.get(&stream).copied().unwrap_or_default()
     }
 
     /// Whether some group of the worker may lack blocks that its match counts.

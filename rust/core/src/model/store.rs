@@ -2,13 +2,13 @@
 
 use super::clashes::has_repeats;
 use super::groups::Placing;
-use super::{Index, Offload, Source, Tally};
+use super::{ModelIndex, Offload, Source, Tally};
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Known, Recollection, Role, Shelf};
 use crate::lower_tier::{Claim, Edge, Orphan};
 use crate::tree::{Owner, Slot, Span};
-use crate::types::event::{Attention, Batch, FeedId, Skip, Store, Tier};
+use crate::types::event::{Attention, Batch, Skip, Store, StreamId, Tier};
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// What the next block of a chain follows.
@@ -32,7 +32,7 @@ struct Chain<'a> {
     now: Time,
 }
 
-impl Index {
+impl ModelIndex {
     pub(super) fn store(
         &mut self,
         source: &Source,
@@ -47,7 +47,7 @@ impl Index {
         let is_full = group
             .and_then(|index| groups.find(index))
             .is_some_and(|group| group.attention == Attention::Full);
-        let shelf = Shelf { feed: source.feed, tier, group, confirmed: true };
+        let shelf = Shelf { stream: source.stream, tier, group, confirmed: true };
         let claim = self.claim(source, store, shelf);
         let names = &batch.names[store.names.clone()];
         if let Some(parent) = store.parent.filter(|_| !source.complete && is_full && claim.is_device()) {
@@ -82,7 +82,7 @@ impl Index {
 
     fn claim(&self, source: &Source, store: &Store, shelf: Shelf) -> Claim {
         let options = self.workers[source.owner].options;
-        let on_stream = source.feed != FeedId::HTTP;
+        let on_stream = source.stream != StreamId::HTTP;
         let announces = match options.offload {
             Offload::Auto => store.medium.is_some_and(|medium| medium.announces),
             offload => offload == Offload::Pool,
@@ -280,6 +280,6 @@ impl Index {
 
     /// Only an engine's own stream announces each physical copy, and only on the device.
     fn counts_copies(&self, owner: Owner, shelf: Shelf) -> bool {
-        shelf.tier == Tier::Npu && shelf.feed != FeedId::HTTP && self.workers[owner].options.count_copies
+        shelf.tier == Tier::Npu && shelf.stream != StreamId::HTTP && self.workers[owner].options.count_copies
     }
 }

@@ -10,7 +10,7 @@ use crate::lower_tier::{Audience, Waiting};
 use crate::tree::Owner;
 use crate::types::hash::Shape;
 use crate::types::host::Host;
-use crate::types::matches::Roster;
+use crate::types::matches::WorkerList;
 
 /// Whose cache an engine's CPU and disk stores are about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +117,7 @@ impl IndexMut<Owner> for Workers {
 
 /// What queries need to know of the workers; made again after they change.
 pub(super) struct Seating {
-    pub roster: Arc<Roster>,
+    pub worker_list: Arc<WorkerList>,
     /// By seat: the worker, and which of the shapes it has.
     pub seats: Vec<(Owner, u32)>,
     pub shapes: Vec<Shape>,
@@ -137,7 +137,8 @@ impl Seating {
             seats.push((*owner, shape as u32));
         }
         let any_hybrid = in_order.iter().any(|(_, worker)| worker.groups.sole().is_none());
-        let roster = Roster::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
-        Self { roster: Arc::new(roster), seats, shapes, any_hybrid }
+        let worker_list =
+            WorkerList::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
+        Self { worker_list: Arc::new(worker_list), seats, shapes, any_hybrid }
     }
 }

@@ -17,7 +17,7 @@ const SIBLINGS_READ: usize = 16;
 pub(super) struct Run {
     pub contents: Vec<ContentHash>,
     /// In order of holder.
-    pub holds: SmallVec<[Hold; 1]>,
+    pub holds: SmallVec<Hold, 1>,
     /// At least the offsets that a child leaves from.
     pub forks: u64,
     pub parent: Position,

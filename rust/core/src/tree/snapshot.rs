@@ -44,7 +44,7 @@ fn put_hashes(out: &mut Vec<u8>, hashes: impl ExactSizeIterator<Item = u64>) {
 }
 
 impl Tree {
-    /// Appends the image, with each hold's stamp as `stamp_of` gives it.
+    /// Appends the snapshot, with each hold's stamp as `stamp_of` gives it.
     pub fn save(&self, out: &mut Vec<u8>, stamp_of: impl Fn(&Hold) -> u64) {
         out.reserve(self.names.len() * 16 + self.runs.len() * 64);
         out.extend((self.runs.len() as u32).to_le_bytes());
@@ -80,7 +80,7 @@ impl Tree {
         }
     }
 
-    /// Reads an image off the front of `bytes`.
+    /// Reads an snapshot off the front of `bytes`.
     pub fn load(bytes: &mut &[u8]) -> Result<Self, Error> {
         let mut tree = Self::default();
         for number in 0..take_u32(bytes)? {

@@ -8,9 +8,9 @@ use crate::types::hash::{ContentHash, EngineHash};
 
 /// One stream of events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct FeedId(pub u64);
+pub struct StreamId(pub u64);
 
-impl FeedId {
+impl StreamId {
     /// Stands for `POST /events`, which has no stream.
     pub const HTTP: Self = Self(0);
 }

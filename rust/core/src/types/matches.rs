@@ -47,7 +47,7 @@ pub(crate) struct Instance {
 /// A model's workers, seated in order of instance and rank. Aligned away from its reference count.
 #[derive(Debug, Default)]
 #[repr(align(64))]
-pub(crate) struct Roster {
+pub(crate) struct WorkerList {
     pub instances: Vec<Instance>,
     /// (instance, rank) by seat.
     pub seats: Vec<(u32, u32)>,
@@ -55,22 +55,22 @@ pub(crate) struct Roster {
     by_worker: OnceLock<HashTable<u32>>,
 }
 
-impl Roster {
+impl WorkerList {
     /// The workers must come in order.
     pub fn new<'a>(workers: impl IntoIterator<Item = (&'a str, u32)>) -> Self {
-        let mut roster = Self::default();
+        let mut worker_list = Self::default();
         for (name, rank) in workers {
-            let seats_end = roster.seats.len() as u32 + 1;
-            match roster.instances.last_mut() {
+            let seats_end = worker_list.seats.len() as u32 + 1;
+            match worker_list.instances.last_mut() {
                 Some(last) if *last.name == *name => last.seats_end = seats_end,
                 _ => {
                     let plain = name.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
-                    roster.instances.push(Instance { name: name.into(), plain, seats_end });
+                    worker_list.instances.push(Instance { name: name.into(), plain, seats_end });
                 }
             }
-            roster.seats.push((roster.instances.len() as u32 - 1, rank));
+            worker_list.seats.push((worker_list.instances.len() as u32 - 1, rank));
         }
-        roster
+        worker_list
     }
 
     fn seat(&self, worker: (&str, u32)) -> Option<u32> {
@@ -97,7 +97,7 @@ pub(crate) const NONE: u32 = u32::MAX;
 /// The workers that match, in order of instance and rank.
 #[derive(Clone, Debug, Default)]
 pub struct Matches {
-    pub(crate) roster: Arc<Roster>,
+    pub(crate) worker_list: Arc<WorkerList>,
     /// Which of `answers` each seat has. It may be empty if they are.
     pub(crate) by_seat: Vec<u32>,
     /// Most workers hold just the common prefix, so neighbours share one answer.
@@ -105,8 +105,8 @@ pub struct Matches {
 }
 
 impl Matches {
-    pub(crate) fn new(roster: Arc<Roster>) -> Self {
-        Self { roster, by_seat: Vec::new(), answers: Vec::new() }
+    pub(crate) fn new(worker_list: Arc<WorkerList>) -> Self {
+        Self { worker_list, by_seat: Vec::new(), answers: Vec::new() }
     }
 
     /// Gives seats their answers. `answer` is asked only where a seat's key is not that of the one before.
@@ -116,7 +116,7 @@ impl Matches {
         keys: impl Iterator<Item = (usize, K)>,
         answer: impl Fn(K) -> Match,
     ) {
-        self.by_seat.resize(self.roster.seats.len(), NONE);
+        self.by_seat.resize(self.worker_list.seats.len(), NONE);
         let (by_seat, mut previous, mut number) = (&mut self.by_seat[..], None, NONE);
         for (seat, key) in keys {
             if previous != Some(key) {
@@ -140,7 +140,7 @@ impl Matches {
     }
 
     pub fn get(&self, instance: &str, rank: u32) -> Option<&Match> {
-        self.at(self.roster.seat((instance, rank))?)
+        self.at(self.worker_list.seat((instance, rank))?)
     }
 
     pub(crate) fn at(&self, seat: u32) -> Option<&Match> {
@@ -148,10 +148,10 @@ impl Matches {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ((&str, u32), &Match)> {
-        let seats = self.roster.seats.iter().zip(&self.by_seat);
+        let seats = self.worker_list.seats.iter().zip(&self.by_seat);
         seats.filter_map(|(&(instance, rank), &number)| {
             Some((
-                (&*self.roster.instances[instance as usize].name, rank),
+                (&*self.worker_list.instances[instance as usize].name, rank),
                 self.answers.get(number as usize)?,
             ))
         })

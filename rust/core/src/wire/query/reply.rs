@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::types::matches::{Match, Matches, NONE, Roster};
+use crate::types::matches::{Match, Matches, NONE, WorkerList};
 use crate::wire::codec::msgpack::{Fault, Reader};
 
 const INFALLIBLE: &str = "a vector takes any write";
@@ -90,7 +90,7 @@ pub fn encode_error(error: &Error, format: Format) -> Vec<u8> {
 
 /// Once any worker matches, every instance is listed: coordinators do not route to one that is left out.
 fn write<W: Writer>(matches: &Matches, tenant: &str) -> Vec<u8> {
-    let Roster { instances, seats, .. } = &*matches.roster;
+    let WorkerList { instances, seats, .. } = &*matches.worker_list;
     let listed = if matches.is_empty() { &[] } else { &instances[..] };
     let mut buffer = Vec::with_capacity(64 + 56 * listed.len() + 128 * matches.len());
     let out = &mut buffer;
@@ -154,7 +154,7 @@ pub fn decode_matches(reply: &[u8]) -> Result<Matches, Error> {
         .map_err(|_| Error::Invalid("the reply is not that of a query".into()))?;
     rows.sort_by_key(|&(worker, _)| worker);
     rows.dedup_by_key(|&mut (worker, _)| worker);
-    let mut matches = Matches::new(Arc::new(Roster::new(rows.iter().map(|&(worker, _)| worker))));
+    let mut matches = Matches::new(Arc::new(WorkerList::new(rows.iter().map(|&(worker, _)| worker))));
     matches.fill(rows.iter().map(|(_, found)| found).enumerate(), Match::clone);
     Ok(matches)
 }
