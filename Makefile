@@ -1,7 +1,7 @@
-# Every target sets up what it needs in .venv. Python 3.11 or later, Rust and a C compiler must be installed.
+# Every target sets up what it needs in .venv. Python 3.14 or later, Rust 1.100 and a C compiler must be installed.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust/core/src rust/bindings/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
+CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust/*/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
 CRATES := Cargo.toml rust/fuzz/Cargo.toml benches/core/Cargo.toml
 FUZZ_SECONDS ?= 300
 export PYO3_PYTHON := $(BIN)/python

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from random import Random
 from statistics import fmean, median
-from typing import Generic, TypeVar
 
 from .figures import Figure
 from .sides.embedded import Embedded
@@ -19,7 +18,6 @@ from .workload.rounds import Round, Rounds
 from .workload.wire import POOL, Message, Wire
 
 Readings = dict[str, float]  # by side
-_S = TypeVar("_S", bound=Side)
 
 DYNAMO_THREADS = (1, 4)
 _ROUND_BYTES = 4 << 20  # small, so that receive queues are no part of resident memory
@@ -32,8 +30,8 @@ class WrongAnswerError(Exception):
     pass
 
 
-class Arena(Generic[_S]):
-    def __init__(self, fleet: Fleet, sides: list[_S]) -> None:
+class Arena[S: Side]:
+    def __init__(self, fleet: Fleet, sides: list[S]) -> None:
         self.fleet = fleet
         self.sides = sides
         self.rounds = Rounds(fleet)
@@ -47,7 +45,7 @@ class Arena(Generic[_S]):
             side.process.wait_until_idle()
         self._empty = {side.name: side.process.resident_bytes() for side in sides}
 
-    def in_turn(self) -> list[_S]:
+    def in_turn(self) -> list[S]:
         """The sides, with another one first each time."""
         self._turns.rotate()
         return list(self._turns)

@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t kvconductor .
-FROM python:3.13-slim-bookworm AS python
+FROM python:3.14-slim-bookworm AS python
 
-FROM rust:1-bookworm AS build
+FROM rust:1.100-bookworm AS build
 COPY --from=python /usr/local /usr/local
 RUN ldconfig && python -m venv /opt/kvconductor
 WORKDIR /src

@@ -15,11 +15,17 @@ jobs:
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 45
+    # The script installs Debian's packages, as root.
+    container: python:3.14-bookworm
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install -y etcd-server
-      - run: make test
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - uses: dtolnay/rust-toolchain@master
+        with:
+          toolchain: "1.100"
+          components: clippy, rustfmt
+      - run: .ci/run

@@ -22,11 +22,12 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: PyO3/maturin-action@v1
         with:
           target: ${{ matrix.target }}
           manylinux: "2014"
+          rust-toolchain: "1.100"
           args: --release --locked --out dist
       - name: Run the demo from the wheel alone
         run: |

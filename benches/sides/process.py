@@ -7,9 +7,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
 from pathlib import Path
-from typing import Any, TypeVar, cast
-
-_T = TypeVar("_T")
+from typing import Any, cast
 
 
 class Process:
@@ -55,7 +53,7 @@ class _Manager(BaseManager):
 _Manager.register("create", operator.call)
 
 
-def in_child(stack: ExitStack, factory: Callable[[], _T]) -> _T:
+def in_child[T](stack: ExitStack, factory: Callable[[], T]) -> T:
     """A proxy for the public methods of `factory()`, made in a new interpreter that ends with the stack."""
     manager = stack.enter_context(_Manager(ctx=get_context("spawn")))
-    return cast(_T, cast(Any, manager).create(factory))
+    return cast(T, cast(Any, manager).create(factory))

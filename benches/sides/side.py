@@ -70,5 +70,5 @@ def time_calls(call: Callable[[Any], Any], inputs: Iterable[Any], read: Callable
     return [(nanoseconds, read(result)) for nanoseconds, result in results]
 
 
-def read_matches(matches: "Matches") -> Answer:
+def read_matches(matches: Matches) -> Answer:
     return {int(instance): match.matched_tokens for (instance, _), match in matches.items()}

@@ -24,7 +24,7 @@ _UNCHECKED = (1 << 64) - 1
 _REPEATS = 3
 
 
-def _workload(options: Options, fleet: Fleet) -> "array[int]":
+def _workload(options: Options, fleet: Fleet) -> array[int]:
     """Fills the caches and turns them over three times. `core/src/workload.rs` has the layout."""
     words = array("Q", [fleet.workers, fleet.block_size])
     prompts = options.prompts()

@@ -1,9 +1,7 @@
 """The Rust core. All but `Candidates` is thread-safe, and nothing waits for a lock while it holds the GIL."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, final, overload, type_check_only
-
-from typing_extensions import Buffer
+from collections.abc import Buffer, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, final, overload, type_check_only
 
 __all__ = [
     "Candidates",
@@ -26,11 +24,10 @@ __all__ = [
 
 __version__: str
 
-_T = TypeVar("_T")
-_Integers: TypeAlias = Sequence[int] | Buffer
-_Worker: TypeAlias = tuple[str, int]
-_Tier: TypeAlias = Literal["npu", "cpu", "disk"]
-_Role: TypeAlias = Literal["worker", "node_pool", "central_pool"]
+type _Integers = Sequence[int] | Buffer
+type _Worker = tuple[str, int]
+type _Tier = Literal["npu", "cpu", "disk"]
+type _Role = Literal["worker", "node_pool", "central_pool"]
 
 class InvalidInputError(ValueError):
     """The input is wrong; the message names the field."""
@@ -87,7 +84,7 @@ class Matches(Mapping[tuple[str, int], Match]):
     @overload
     def get(self, key: tuple[str, int], /) -> Match | None: ...
     @overload
-    def get(self, key: tuple[str, int], default: _T, /) -> Match | _T: ...
+    def get[T](self, key: tuple[str, int], default: T, /) -> Match | T: ...
 
 @final
 class Load:
@@ -216,8 +213,8 @@ class QueryStats(TypedDict):
 class Index:
     """What every worker of every model holds.
 
-    A *member* is one registration and a *stream* one of its subscriptions. Both are numbers that are never used
-    twice and that a snapshot keeps. A call with the number of a removed one does nothing.
+    A *member* is one registration and a *stream* one of its subscriptions. Both are numbers that are
+    never used twice and that a snapshot keeps. A call with the number of a removed one does nothing.
     """
 
     def __new__(

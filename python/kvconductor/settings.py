@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -30,9 +30,9 @@ _LEVEL_NAMES = {
     "off": "critical",
 }
 
-_Seconds: TypeAlias = Annotated[float, Field(ge=0, le=1e9)]
-_Limit: TypeAlias = Annotated[int, Field(ge=1, lt=2**63)]
-_LogLevel: TypeAlias = Annotated[
+type _Seconds = Annotated[float, Field(ge=0, le=1e9)]
+type _Limit = Annotated[int, Field(ge=1, lt=2**63)]
+type _LogLevel = Annotated[
     Literal["debug", "info", "warning", "error", "critical"],
     BeforeValidator(lambda level: _LEVEL_NAMES.get(str(level).lower(), level)),
 ]

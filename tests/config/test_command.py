@@ -114,7 +114,8 @@ def test_a_file_saved_another_way_migrates_to_the_same_result(file, saved):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{\n"a": 1,\n}', "line 3"),
+        (b'{\n"a": 1,\n"b" 2}', "line 3"),
+        (b'{\n"a": 1,\n}', "trailing comma.*line 2"),
         (b"", "not valid JSON"),
         (TEXT.encode("gbk"), "utf-8"),
         (b'{"kv_conductor_config": {"block_size": "x"}}', "kv_conductor_config.block_size"),

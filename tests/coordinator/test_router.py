@@ -158,7 +158,7 @@ def test_remembered_prefixes_agree_with_a_plain_comparison():
         truth = Counter()
         for worker, earlier in history[-19:]:
             truth[worker] = max(
-                truth[worker], sum(itertools.takewhile(bool, map(operator.eq, prompt, earlier)))
+                truth[worker], sum(itertools.takewhile(bool, map(operator.eq, prompt, earlier, strict=False)))
             )
         shared = recent.shared_tokens("", array("I", prompt).tobytes(), now)
         assert all(tokens <= truth[worker] for worker, tokens in shared.items())

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from kvconductor.errors import InvalidInputError
 from kvconductor.offload import device_hashes, is_tensor, to_host
 
 # A list of ints, an integer buffer (NumPy, `array`) or a torch tensor on any device.
-Integers: TypeAlias = Any
-Media: TypeAlias = Sequence[Mapping[str, Any]]
+type Integers = Any
+type Media = Sequence[Mapping[str, Any]]
 
 
 def on_host(values: Integers) -> Integers:

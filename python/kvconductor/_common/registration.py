@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,10 +17,10 @@ from pydantic import (
 
 from kvconductor.errors import InvalidInputError, LimitExceededError, describe_faults
 
-Tier: TypeAlias = Literal["npu", "cpu", "disk"]
-Role: TypeAlias = Literal["worker", "node_pool", "central_pool"]
-Offload: TypeAlias = Literal["auto", "own", "pool"]
-WorkerKey: TypeAlias = tuple[str, int]
+type Tier = Literal["npu", "cpu", "disk"]
+type Role = Literal["worker", "node_pool", "central_pool"]
+type Offload = Literal["auto", "own", "pool"]
+type WorkerKey = tuple[str, int]
 
 _TIER_NAMES = {
     **dict.fromkeys(("npu", "gpu", "xpu", "hbm", "device"), "npu"),
@@ -57,10 +57,10 @@ def _checked_url(url: str) -> str:
 
 
 # A length constraint also makes pydantic refuse lone surrogates, which no reply could carry.
-Name: TypeAlias = Annotated[str, Field(min_length=1)]
-Rank: TypeAlias = Annotated[int, Field(ge=0, le=MAX_U32)]
-_Text: TypeAlias = Annotated[str, Field(min_length=0)]
-_Url: TypeAlias = Annotated[_Text, AfterValidator(_checked_url)]
+type Name = Annotated[str, Field(min_length=1)]
+type Rank = Annotated[int, Field(ge=0, le=MAX_U32)]
+type _Text = Annotated[str, Field(min_length=0)]
+type _Url = Annotated[_Text, AfterValidator(_checked_url)]
 
 
 class WorkerName(BaseModel):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import typer
 
@@ -16,7 +16,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-Version: TypeAlias = Annotated[
+type Version = Annotated[
     bool, typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Show the version.")
 ]
 

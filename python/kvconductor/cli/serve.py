@@ -4,7 +4,7 @@ import gc
 import inspect
 import logging
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAliasType, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
@@ -37,17 +37,24 @@ def serve(
         run(settings)
 
 
+def _bare(annotation: Any) -> Any:
+    """The type behind an alias, without its constraints."""
+    value = annotation.__value__ if isinstance(annotation, TypeAliasType) else annotation
+    return get_args(value)[0] if get_origin(value) is Annotated else value
+
+
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Its default is None, for "not given", and its value stays text for `Settings` to check."""
     dashed = name.replace("_", "-")
-    is_switch = field.annotation is bool
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    annotation = _bare(field.annotation)
+    is_switch = annotation is bool
+    choices = get_args(annotation) if get_origin(annotation) is Literal else ()
     option = typer.Option(
         None,
         f"--{dashed}/--no-{dashed}" if is_switch else f"--{dashed}",
         *_SHORT_FLAGS.get(name, ()),
         help=field.description + (f" One of: {', '.join(choices)}." if choices else ""),  # type: ignore[operator]
-        metavar="" if is_switch else "N" if field.annotation in (int, float) else "TEXT",
+        metavar="" if is_switch else "N" if annotation in (int, float) else "TEXT",
         show_default=field.default is not None and str(field.default).lower(),
     )
     kind = bool if is_switch else str

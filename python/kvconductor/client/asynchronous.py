@@ -3,22 +3,20 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Concatenate, Self
 
 from kvconductor.client.connections import CLOSED_BY_SERVER, AsyncConnection, Reply
-from kvconductor.client.failover import Steps, T
+from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
 from kvconductor.client.pool import Pool
 from kvconductor.client.replica import Replica
 
-_P = ParamSpec("_P")
 
-
-def _awaitable(
-    operation: Callable[Concatenate[Operations, _P], Steps[T]],
-) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, T]]:
+def _awaitable[**P, T](
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
     @functools.wraps(operation)
-    async def method(self: "AsyncClient", /, *args: _P.args, **options: _P.kwargs) -> T:
+    async def method(self: AsyncClient, /, *args: P.args, **options: P.kwargs) -> T:
         steps = operation(self, *args, **options)
         try:
             step = next(steps)

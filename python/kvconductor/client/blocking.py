@@ -4,22 +4,20 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Self
+from typing import Concatenate, Self
 
 from kvconductor.client.connections import CLOSED_BY_SERVER, Connection, Reply
-from kvconductor.client.failover import Steps, T
+from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
 from kvconductor.client.pool import Pool
 from kvconductor.client.replica import Replica
 
-_P = ParamSpec("_P")
 
-
-def _blocking(
-    operation: Callable[Concatenate[Operations, _P], Steps[T]],
-) -> Callable[Concatenate["Client", _P], T]:
+def _blocking[**P, T](
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> Callable[Concatenate[Client, P], T]:
     @functools.wraps(operation)
-    def method(self: "Client", /, *args: _P.args, **options: _P.kwargs) -> T:
+    def method(self: Client, /, *args: P.args, **options: P.kwargs) -> T:
         steps = operation(self, *args, **options)
         try:
             step = next(steps)

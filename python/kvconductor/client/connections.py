@@ -36,7 +36,7 @@ class _ReplyReader:
         """Returns the reply once it is whole."""
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             raise OSError("the reply is not HTTP") from None
         reply, self._reply = self._reply, None
         return reply

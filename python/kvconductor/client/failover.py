@@ -5,7 +5,7 @@ import json
 import os
 import ssl
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -20,9 +20,8 @@ from kvconductor.errors import (
     UnknownModelError,
 )
 
-T = TypeVar("T")
 # Yields whom to ask, the request and the time-out. It is sent the reply, or thrown an OSError.
-Steps: TypeAlias = Generator[tuple[Replica, bytes, float], Reply, T]
+type Steps[T] = Generator[tuple[Replica, bytes, float], Reply, T]
 
 _MISTAKES = {400: InvalidInputError, 413: LimitExceededError, 422: InvalidInputError}
 
@@ -61,7 +60,7 @@ class Failover:
         self._timeout = timeout
         self._pool: Pool[Any] = Pool()
 
-    def _ask(self, request: Request, decode: Callable[[bytes], T], *, is_query: bool = False) -> Steps[T]:
+    def _ask[T](self, request: Request, decode: Callable[[bytes], T], *, is_query: bool = False) -> Steps[T]:
         """Only queries use the breakers: a replica that cannot reach etcd refuses changes, yet answers."""
         if self._pool.closed:
             raise UnavailableError("the client is closed")
@@ -98,7 +97,7 @@ def _callers_mistake(reply: Reply, is_query: bool) -> Exception:
     """The error that `Conductor` would raise. A refusal of any other kind raises OSError."""
     try:
         message = (msgpack.unpackb if b"msgpack" in reply.content_type else json.loads)(reply.body)["error"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise OSError(f"status {reply.status}") from None
     if reply.status == 404:
         return UnknownModelError(message) if is_query else UnknownInstanceError(message)

@@ -2,23 +2,20 @@
 
 import contextlib
 from collections import defaultdict
-from typing import Generic, TypeVar
 
 from kvconductor.client.connections import AsyncConnection, Connection
 from kvconductor.client.replica import Replica
 
-_C = TypeVar("_C", Connection, AsyncConnection)
 
-
-class Pool(Generic[_C]):
+class Pool[C: (Connection, AsyncConnection)]:
     """Needs no lock: `list.pop` and `list.append` are atomic."""
 
     def __init__(self) -> None:
         self._owner: object = None
-        self._idle: defaultdict[Replica, list[_C]] = defaultdict(list)
+        self._idle: defaultdict[Replica, list[C]] = defaultdict(list)
         self.closed = False
 
-    def take(self, replica: Replica, owner: object) -> _C | None:
+    def take(self, replica: Replica, owner: object) -> C | None:
         """`owner` is the process or event loop; the connections of an earlier one are of no use."""
         if owner != self._owner:
             self._idle, self._owner = defaultdict(list), owner
@@ -27,7 +24,7 @@ class Pool(Generic[_C]):
         except IndexError:
             return None
 
-    def give_back(self, replica: Replica, connection: _C) -> None:
+    def give_back(self, replica: Replica, connection: C) -> None:
         """Keeps it only if its last exchange ended cleanly."""
         if connection.reader.reusable and not self.closed:
             self._idle[replica].append(connection)

@@ -226,7 +226,7 @@ class _Refusal:
         raise UnavailableError(self._why)
 
 
-def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> "Group":
+def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> Group:
     try:
         from kvconductor.conductor.replication.group import Group
     except ModuleNotFoundError as error:

@@ -1,7 +1,6 @@
 """Who is registered: the table of workers and pools, and which of them a `POST /events` is about."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from kvconductor._common.registration import Registration, Tier
 from kvconductor._core import EventBatch
@@ -9,7 +8,7 @@ from kvconductor.errors import LimitExceededError, UnknownInstanceError
 from kvconductor.streams.stream import Stream
 
 # A rank; or, for an implicit worker, its rank, model and tenant.
-_Slot: TypeAlias = int | tuple[int, str, str]
+type _Slot = int | tuple[int, str, str]
 
 
 @dataclass(eq=False)

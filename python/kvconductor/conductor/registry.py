@@ -7,7 +7,7 @@ from kvconductor._common.registration import Registration, Tier, WorkerKey
 from kvconductor._core import EventBatch, Index, SnapshotError
 from kvconductor.conductor.members import Member, Members
 from kvconductor.conductor.readiness import Readiness
-from kvconductor.conductor.snapshots import SavedMembers, SavedMember, SavedStream
+from kvconductor.conductor.snapshots import SavedMember, SavedMembers, SavedStream
 from kvconductor.errors import InvalidInputError, UnknownInstanceError
 from kvconductor.settings import Settings
 from kvconductor.streams.intake import Intake

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -26,8 +26,6 @@ _DEPRECATED_KEYS = (
 )
 _KEYS = (*ConductorConfig.model_fields, "xpu_endpoint")
 _PATTERN_KEYS = ("npu_endpoint", "cpu_endpoint", "disk_endpoint", "endpoint", "replay_endpoint")
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class _Section:
     def __getitem__(self, name: str) -> _Setting:
         return _Setting(self.prefix + name, self.values.get(name))
 
-    def child(self, name: str) -> "_Section":
+    def child(self, name: str) -> _Section:
         key, value = self[name]
         if value is not None and not isinstance(value, Mapping):
             raise InvalidInputError(f"{key}: expected an object, got {_show(value)}")
@@ -138,7 +136,7 @@ def _check_agreement(first: _Setting, second: _Setting) -> None:
         )
 
 
-def _validated(model: type[_Model], found: Mapping[str, _Setting]) -> _Model:
+def _validated[Model: BaseModel](model: type[Model], found: Mapping[str, _Setting]) -> Model:
     try:
         return model.model_validate({name: setting.value for name, setting in found.items()})
     except ValidationError as error:

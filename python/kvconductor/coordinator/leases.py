@@ -1,7 +1,5 @@
 """The load that a router has booked, and the leases that hold it."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Callable

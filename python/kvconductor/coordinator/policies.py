@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from kvconductor._core import Load, Rule
 from kvconductor.config.models import AffinityConfig
 from kvconductor.errors import InvalidInputError
 
-Score: TypeAlias = Callable[[int, Sequence[int], Sequence[Load]], Sequence[float]]
+type Score = Callable[[int, Sequence[int], Sequence[Load]], Sequence[float]]
 """(prompt tokens, each worker's credited hit tokens, each worker's load) to each worker's score.
 
 Workers come in the order in which they were last chosen, longest ago first, which is how ties are broken.

@@ -1,7 +1,5 @@
 """Keeps a conductor's registrations equal to a coordinator's fleet."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping

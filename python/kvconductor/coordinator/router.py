@@ -1,13 +1,11 @@
 """Chooses a worker for a prompt and books it, in one step."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kvconductor._common.arguments import Integers, Media, on_host
 from kvconductor._common.registration import MAX_U32, WorkerKey
@@ -27,19 +25,23 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_Conductor = TypeVar("_Conductor", bound="Conductor | Client | AsyncClient")
 
 # A conductor that has just restarted knows no model until the fleet is registered again.
 _NO_ANSWER = (UnavailableError, UnknownModelError)
 _SECS_BETWEEN_WARNINGS = 60
 
 
-class _Router(Generic[_Conductor]):
+# An alias is evaluated on use, so neither the clients nor the conductor are imported for these.
+type _Blocking = Conductor | Client
+type _Awaited = AsyncClient
+
+
+class _Router[C: _Blocking | _Awaited]:
     """All of a router but the call to its conductor."""
 
     def __init__(
         self,
-        conductor: _Conductor,
+        conductor: C,
         model: str,
         workers: Iterable[WorkerKey] = (),
         *,
@@ -137,7 +139,7 @@ class _Router(Generic[_Conductor]):
             )
 
 
-class Router(_Router["Conductor | Client"]):
+class Router(_Router[_Blocking]):
     """Routes one model's requests through a `Conductor` or a `Client`. Thread-safe."""
 
     def route(
@@ -160,7 +162,7 @@ class Router(_Router["Conductor | Client"]):
         return self._book(prompt, repr(identity), matches, exclude)
 
 
-class AsyncRouter(_Router["AsyncClient"]):
+class AsyncRouter(_Router[_Awaited]):
     """`Router` over an `AsyncClient`."""
 
     async def route(

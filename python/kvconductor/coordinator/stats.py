@@ -1,7 +1,5 @@
 """What a router predicted and what the engines reported."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
-Frame: TypeAlias = Mapping[str, Any] | str | bytes
+type Frame = Mapping[str, Any] | str | bytes
 """A response or one chunk of it: parsed, as JSON text, or as whole lines of server-sent events."""
 
 # The OpenAI APIs of vLLM and SGLang, SGLang's /generate, and a plain count.

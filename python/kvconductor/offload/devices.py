@@ -1,7 +1,5 @@
 """Hashing on a device, once it has shown that it computes what the CPU does."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import random

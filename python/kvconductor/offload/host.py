@@ -1,7 +1,5 @@
 """What crosses between a device and the host, and when crossing is worth it."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import timeit

@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,8 +16,8 @@ from kvconductor.conductor import Conductor
 if TYPE_CHECKING:
     from kvconductor._core import Histogram, ModelStatus, QueryStats
 
-_Labels: TypeAlias = tuple[str, ...]
-_Row: TypeAlias = Mapping[str, Any]
+type _Labels = tuple[str, ...]
+type _Row = Mapping[str, Any]
 
 _NAMESPACE = "kv_conductor"
 _TIERS: dict[str, Tier] = {"hbm": "npu", "cpu": "cpu", "disk": "disk"}
@@ -110,7 +110,7 @@ def _event_counts(stream: _Row) -> Counter[_Labels]:
     )
 
 
-def _query_metrics(stats: "QueryStats") -> Iterator[Metric]:
+def _query_metrics(stats: QueryStats) -> Iterator[Metric]:
     routes = stats["routes"]
 
     def by_route(*results: str) -> dict[_Labels, int]:
@@ -151,7 +151,7 @@ def _query_metrics(stats: "QueryStats") -> Iterator[Metric]:
 
 
 def _index_metrics(
-    models: list["ModelStatus"], members: Sequence[_Row], streams: Sequence[_Row]
+    models: list[ModelStatus], members: Sequence[_Row], streams: Sequence[_Row]
 ) -> Iterator[Metric]:
     blocks = {(label,): sum(model["blocks"][tier] for model in models) for label, tier in _TIERS.items()}
     total = sum(blocks.values())
@@ -217,7 +217,7 @@ _counter = functools.partial(_scalars, CounterMetricFamily)
 _gauge = functools.partial(_scalars, GaugeMetricFamily)
 
 
-def _histogram(name: str, meaning: str, labels: _Labels, values: Mapping[Any, "Histogram"]) -> Metric:
+def _histogram(name: str, meaning: str, labels: _Labels, values: Mapping[Any, Histogram]) -> Metric:
     family = HistogramMetricFamily(f"{_NAMESPACE}_{name}", meaning, labels=labels)
     for label_values, each in values.items():
         bounds = [*(f"{bound:g}" for bound in each["bounds"]), "+Inf"]

@@ -1,14 +1,14 @@
 """The bodies of the routes, for the OpenAPI description. The core reads and writes most of them itself."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from kvconductor._common.registration import Name, Rank
 
-_Count: TypeAlias = Annotated[int, Field(ge=0)]
-_Hash: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-_Token: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+type _Count = Annotated[int, Field(ge=0)]
+type _Hash = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+type _Token = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 class _Body(BaseModel):

@@ -3,9 +3,9 @@
 import hashlib
 from collections import deque
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol
 
-Mark: TypeAlias = Literal["gap", "began_at_one", "restarted", "away", "back"]
+type Mark = Literal["gap", "began_at_one", "restarted", "away", "back"]
 
 # Requests in a row that bring nothing, before batches count as missing for good.
 ATTEMPTS = 3

@@ -30,7 +30,7 @@ class Replays:
         self.running: set[Replay] = set()
         self._waiting: deque[Replay] = deque()
 
-    def ask(self, url: str, attempt: int, first: int, listener: Listener) -> "Replay":
+    def ask(self, url: str, attempt: int, first: int, listener: Listener) -> Replay:
         replay = Replay(self, url, attempt, first, listener)
         self._waiting.append(replay)
         self.admit()

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 import time
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from kvconductor.streams.intake import Intake
 from kvconductor.streams.ordering import Mark, Ordering, Position
 from kvconductor.streams.replay import Replay, Replays
 from kvconductor.streams.transport.link import Link
 
-State: TypeAlias = Literal["connecting", "live", "replaying", "disconnected"]
+type State = Literal["connecting", "live", "replaying", "disconnected"]
 
 # While a replay runs, later live batches wait in the socket and then at the publisher.
 _MOST_HELD = 1000

@@ -5,7 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -16,8 +16,6 @@ from etcd3gw.lease import Lease
 from kvconductor._common.registration import Registration, WorkerKey
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.settings import Settings
-
-_T = TypeVar("_T")
 
 TIMEOUT_SECS = 2
 LEASE_SECS = 6
@@ -110,7 +108,7 @@ class Etcd:
     def _values(self, prefix: str) -> list[bytes]:
         return [value for value, _ in self._ask(lambda client: client.get_prefix(prefix))]
 
-    def _ask(self, request: Callable[[Etcd3Client], _T]) -> _T:
+    def _ask[T](self, request: Callable[[Etcd3Client], T]) -> T:
         faults = []
         for client in self._clients:
             try:
@@ -122,7 +120,7 @@ class Etcd:
                 return answer
         raise UnavailableError(f"etcd is unavailable ({'; '.join(faults)})")
 
-    def _ask_signed_in(self, client: Etcd3Client, request: Callable[[Etcd3Client], _T]) -> _T:
+    def _ask_signed_in[T](self, client: Etcd3Client, request: Callable[[Etcd3Client], T]) -> T:
         user, password = self._settings.etcd_user, self._settings.etcd_password
         if password is None:
             return request(client)

@@ -1,10 +1,10 @@
 """Why a fleet gets fewer hits than it should, and what to do about it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-Severity: TypeAlias = Literal["error", "warning"]
-Row: TypeAlias = Mapping[str, Any]
+type Severity = Literal["error", "warning"]
+type Row = Mapping[str, Any]
 
 # Fewer misses in a row are what any new prompts give.
 _ENOUGH_QUERIES = 20

@@ -34,7 +34,7 @@ class Counters(NamedTuple):
     seconds: float
     duration_counts: list[int]
 
-    def since(self, before: "Counters") -> "Counters":
+    def since(self, before: Counters) -> Counters:
         counts = [now - then for now, then in zip(self.duration_counts, before.duration_counts, strict=True)]
         return Counters._make(
             [*(now - then for now, then in zip(self[:-1], before[:-1], strict=True)), counts]

@@ -33,7 +33,7 @@ def resolve(url: str, attempt: int) -> str | None:
         return known
     try:
         found = socket.getaddrinfo(_host(url), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         return None
     addresses = sorted({(family, str(address[0])) for family, *_, address in found})
     return _tcp_url(addresses[attempt % len(addresses)][1], url)

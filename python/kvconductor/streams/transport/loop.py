@@ -13,15 +13,14 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from kvconductor.errors import UnavailableError
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 # Reads a bounded amount, and says whether more may be waiting.
-Reader: TypeAlias = Callable[[], bool]
+type Reader = Callable[[], bool]
 
 # A round holds the GIL, and a query may be waiting for it.
 _SHORTEST_ROUND_SECS = 0.0002
@@ -57,12 +56,12 @@ class Loop:
     def start(self) -> None:
         self._thread.start()
 
-    def call(self, job: Callable[[], _T]) -> _T:
+    def call[T](self, job: Callable[[], T]) -> T:
         """Runs `job` between two rounds, when the core has every batch that was counted."""
         return self.post(job).result()
 
-    def post(self, job: Callable[[], _T]) -> Future[_T]:
-        future: Future[_T] = Future()
+    def post[T](self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
         with self._jobs_lock:
             if self._stopping:
                 raise UnavailableError("the conductor is closed")
@@ -156,7 +155,7 @@ class Loop:
                 break
         return backlog
 
-    def _run_job(self, job: Callable[[], _T], future: Future[_T]) -> None:
+    def _run_job[T](self, job: Callable[[], T], future: Future[T]) -> None:
         try:
             result = job()
             self._end_round()
