@@ -24,6 +24,7 @@ __all__ = [
     "LimitExceededError",
     "Match",
     "Matches",
+    "Prompt",
     "Registration",
     "Router",
     "Settings",
@@ -37,6 +38,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from kvconductor._common.prompt import Prompt
     from kvconductor._common.registration import Registration
     from kvconductor.client import AsyncClient, Client, start_server
     from kvconductor.conductor import Conductor
@@ -50,6 +52,7 @@ else:
         **dict.fromkeys(("AsyncRouter", "FleetRegistrar", "Instance", "Router"), "coordinator"),
         **dict.fromkeys(("ConductorConfig", "migrate"), "config"),
         "Conductor": "conductor",
+        "Prompt": "_common.prompt",
         "Registration": "_common.registration",
         "Settings": "settings",
     }

@@ -277,6 +277,7 @@ class Index:
         lora_name: str | None = None,
         cache_salt: str | None = None,
         media: Sequence[Mapping[str, Any]] | None = None,
+        predict: bool = False,
     ) -> Matches: ...
     def query_by_hash(
         self,

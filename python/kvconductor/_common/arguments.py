@@ -4,12 +4,25 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from kvconductor._common.prompt import Prompt
 from kvconductor.errors import InvalidInputError
 from kvconductor.offload import device_hashes, is_tensor, to_host
 
 # A list of ints, an integer buffer (NumPy, `array`) or a torch tensor on any device.
 type Integers = Any
 type Media = Sequence[Mapping[str, Any]]
+
+
+def unpacked(
+    prompt: Prompt, lora_name: str | None, cache_salt: str | None, predict: bool
+) -> tuple[Integers, str | None, str | None, bool]:
+    """The same arguments, for a rendered prompt. A partial one is a prefix, and so cannot be predicted."""
+    return (
+        prompt.token_ids,
+        lora_name or prompt.lora_name,
+        cache_salt or prompt.cache_salt,
+        predict and not prompt.partial,
+    )
 
 
 def on_host(values: Integers) -> Integers:

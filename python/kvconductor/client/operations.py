@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host
+from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host, unpacked
+from kvconductor._common.prompt import Prompt
 from kvconductor._common.registration import Offload, Registration, WorkerName
 from kvconductor._core import Matches, decode_matches, pack_hashes, pack_tokens
 from kvconductor.client.failover import Failover, Request, Steps
@@ -53,18 +54,21 @@ class Operations(Failover):
     def _query(
         self,
         model: str,
-        token_ids: Integers,
+        token_ids: Integers | Prompt,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,
         media: Media | None = None,
         block_size: int | None = None,
         tenant_id: str = "default",
+        predict: bool = False,
     ) -> Steps[Matches]:
         """See `Conductor.query`."""
-        if type(token_ids) is not list and is_tensor(token_ids):
+        if type(token_ids) is Prompt:
+            token_ids, lora_name, cache_salt, predict = unpacked(token_ids, lora_name, cache_salt, predict)
+        elif type(token_ids) is not list and is_tensor(token_ids):
             size = block_size or (yield from self._registered_block_size(model, tenant_id))
-            if (hashes := hashed_on_device(token_ids, size)) is not None:
+            if not predict and (hashes := hashed_on_device(token_ids, size)) is not None:
                 fields = _fields(model, tenant_id, size, lora_name, cache_salt) + _media(media)
                 with contextlib.suppress(InvalidInputError):
                     return (
@@ -75,7 +79,8 @@ class Operations(Failover):
                 self._block_sizes[model, tenant_id] = None
             token_ids = on_host(token_ids)
         fields = _fields(model, tenant_id, block_size, lora_name, cache_salt) + _media(media)
-        return (yield from self._match(b"/query?" + fields, pack_tokens(token_ids)))
+        target = b"/query?predict=true&" if predict else b"/query?"
+        return (yield from self._match(target + fields, pack_tokens(token_ids)))
 
     def _query_by_hash(
         self,

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host
+from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host, unpacked
 from kvconductor._common.periodic import Periodic
+from kvconductor._common.prompt import Prompt
 from kvconductor._common.registration import Offload, Registration, WorkerName
 from kvconductor._core import Index, Matches
 from kvconductor.conductor import views
@@ -108,24 +109,32 @@ class Conductor:
     def query(
         self,
         model: str,
-        token_ids: Integers,
+        token_ids: Integers | Prompt,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,
         media: Media | None = None,
         block_size: int | None = None,
         tenant_id: str = "default",
+        predict: bool = False,
     ) -> Matches:
-        """The workers that hold a prefix of the prompt, by (instance id, DP rank)."""
-        if type(token_ids) is not list and is_tensor(token_ids):
+        """The workers that hold a prefix of the prompt, by (instance id, DP rank).
+
+        With `predict` the tokens are the whole prompt, and `matched_tokens` is what the engine will report.
+        """
+        if type(token_ids) is Prompt:
+            token_ids, lora_name, cache_salt, predict = unpacked(token_ids, lora_name, cache_salt, predict)
+        elif type(token_ids) is not list and is_tensor(token_ids):
             size = block_size or self._registry.members.block_size_of(model, tenant_id)
-            if (hashes := hashed_on_device(token_ids, size)) is not None:
+            if not predict and (hashes := hashed_on_device(token_ids, size)) is not None:
                 with contextlib.suppress(InvalidInputError):
                     return self.index.query_by_hash(
                         model, hashes, tenant_id, size, lora_name, cache_salt, media, in_tokens=True
                     )
             token_ids = on_host(token_ids)
-        return self.index.query(model, token_ids, tenant_id, block_size, lora_name, cache_salt, media)
+        return self.index.query(
+            model, token_ids, tenant_id, block_size, lora_name, cache_salt, media, predict
+        )
 
     def query_by_hash(
         self,

@@ -188,7 +188,7 @@ impl Index {
         Ok(py.detach(|| self.0.apply_posted(&batch.0, &members, now())))
     }
 
-    #[pyo3(signature = (model, token_ids, tenant_id = "default", block_size = None, lora_name = None, cache_salt = None, media = None))]
+    #[pyo3(signature = (model, token_ids, tenant_id = "default", block_size = None, lora_name = None, cache_salt = None, media = None, predict = false))]
     fn query(
         &self,
         model: &str,
@@ -198,11 +198,17 @@ impl Index {
         lora_name: Option<&str>,
         cache_salt: Option<&str>,
         media: Option<&Object>,
+        predict: bool,
     ) -> PyResult<Matches> {
         let tokens = integers::tokens(token_ids)?;
         let (lora_name, cache_salt) = (lora_name.unwrap_or_default(), cache_salt.unwrap_or_default());
-        let query =
-            Query { tenant: tenant_id, lora_name, cache_salt, ..Query::new(model, Prompt::Tokens(&tokens)) };
+        let query = Query {
+            tenant: tenant_id,
+            lora_name,
+            cache_salt,
+            predict,
+            ..Query::new(model, Prompt::Tokens(&tokens))
+        };
         self.ask(token_ids.py(), query, block_size, media)
     }
 

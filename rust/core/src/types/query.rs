@@ -37,6 +37,8 @@ pub struct Query<'a> {
     pub media: &'a [Media],
     /// Whether a hash query's `matched_tokens` counts tokens rather than blocks.
     pub in_tokens: bool,
+    /// Whether the tokens are the whole prompt, and the answer is the count that the engine will report.
+    pub predict: bool,
 }
 
 /// Media may touch each block this often on average; more is no real prompt, and would cost without bound.
@@ -53,6 +55,7 @@ impl<'a> Query<'a> {
             cache_salt: "",
             media: &[],
             in_tokens: false,
+            predict: false,
         }
     }
 
@@ -71,6 +74,8 @@ impl<'a> Query<'a> {
     /// The prompt as the tree knows it from workers of this shape.
     pub(crate) fn path(&self, shape: Shape, config: &Config) -> Result<Cow<'a, [ContentHash]>, Error> {
         let mut path = match self.prompt {
+            // An engine always computes a prompt's last token.
+            Prompt::Tokens([tokens @ .., _]) if self.predict => Cow::Owned(shape.hashes(tokens).collect()),
             Prompt::Tokens(tokens) => Cow::Owned(shape.hashes(tokens).collect()),
             Prompt::Hashes(hashes) => Cow::Borrowed(hashes),
         };

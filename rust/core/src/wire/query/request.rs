@@ -79,6 +79,7 @@ struct Fields {
     media: Option<Vec<Media>>,
     cache_identity: Option<CacheIdentity>,
     in_tokens: Option<bool>,
+    predict: Option<bool>,
     has_array: bool,
 }
 
@@ -99,6 +100,7 @@ impl Fields {
             "media" => self.media = read(key, value)?,
             "cache_identity" => self.cache_identity = read(key, value)?,
             "in_tokens" => self.in_tokens = read(key, value)?,
+            "predict" => self.predict = read(key, value)?,
             _ => {}
         }
         Ok(())
@@ -178,6 +180,7 @@ impl RequestDecoder {
             cache_salt: text(&fields.cache_salt),
             media: fields.media.as_deref().unwrap_or_default(),
             in_tokens: fields.in_tokens.unwrap_or_default(),
+            predict: fields.predict.unwrap_or_default(),
         })
     }
 
@@ -199,7 +202,7 @@ impl RequestDecoder {
     ) -> Result<Option<&'a [u32]>, Error> {
         for (key, text) in form_urlencoded::parse(request.query_string) {
             let value = match &*key {
-                "block_size" | "media" | "cache_identity" | "in_tokens" => {
+                "block_size" | "media" | "cache_identity" | "in_tokens" | "predict" => {
                     serde_json::from_str(&text).map_err(|fault| Error::field(&key, fault))?
                 }
                 _ => Value::String(text.into()),
