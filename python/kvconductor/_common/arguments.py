@@ -8,7 +8,7 @@ from kvconductor._common.prompt import Prompt
 from kvconductor.errors import InvalidInputError
 from kvconductor.offload import device_hashes, is_tensor, to_host
 
-# A list of ints, an integer buffer (NumPy, `array`) or a torch tensor on any device.
+# A list of ints, an integer buffer (NumPy, `array`), a torch tensor on any device, or for `query` a Prompt.
 type Integers = Any
 type Media = Sequence[Mapping[str, Any]]
 

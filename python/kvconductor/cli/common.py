@@ -16,7 +16,8 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-type Version = Annotated[
+# Typer does not look inside a `type` alias.
+Version = Annotated[
     bool, typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Show the version.")
 ]
 

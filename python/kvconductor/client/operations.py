@@ -54,7 +54,7 @@ class Operations(Failover):
     def _query(
         self,
         model: str,
-        token_ids: Integers | Prompt,
+        token_ids: Integers,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,

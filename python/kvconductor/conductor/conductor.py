@@ -109,7 +109,7 @@ class Conductor:
     def query(
         self,
         model: str,
-        token_ids: Integers | Prompt,
+        token_ids: Integers,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 class SavedStream(BaseModel):
     model_config = ConfigDict(populate_by_name=True)
 
-    number: int = Field(alias="feed")  # in the index
+    number: int = Field(validation_alias="feed", serialization_alias="feed")  # in the index
     url: str
     tier: Tier
     last_seq: int | None

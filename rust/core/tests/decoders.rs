@@ -52,7 +52,7 @@ proptest! {
     }
 
     #[test]
-    fn a_changed_byte_is_judged_as_serde_json_judges_it(values in integers(), at: prop::sample::ModelIndex, byte in prop::sample::select(&b"0 ,.]e-+\"/:\xb1"[..])) {
+    fn a_changed_byte_is_judged_as_serde_json_judges_it(values in integers(), at: prop::sample::Index, byte in prop::sample::select(&b"0 ,.]e-+\"/:\xb1"[..])) {
         let mut body = json("token_ids", &values, ",").into_bytes();
         let array = 14..body.iter().position(|&byte| byte == b']').unwrap() + 1;
         body[array.start + at.index(array.len())] = byte;
