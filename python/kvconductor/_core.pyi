@@ -1,9 +1,11 @@
 """The Rust core. All but `Candidates` is thread-safe, and nothing waits for a lock while it holds the GIL."""
 
 from collections.abc import Buffer, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, final, overload, type_check_only
+from typing import Any, ClassVar, Literal, Self, TypedDict, final, overload, type_check_only
 
 __all__ = [
+    "INDEX_DEFAULTS",
+    "TIER_NAMES",
     "Candidates",
     "EventBatch",
     "Index",
@@ -23,6 +25,8 @@ __all__ = [
 ]
 
 __version__: str
+INDEX_DEFAULTS: Mapping[str, Any]  # the settings that `Index` takes
+TIER_NAMES: Mapping[str, _Tier]  # what events and registrations call each tier, in lower case
 
 type _Integers = Sequence[int] | Buffer
 type _Worker = tuple[str, int]
@@ -32,11 +36,15 @@ type _Role = Literal["worker", "node_pool", "central_pool"]
 class InvalidInputError(ValueError):
     """The input is wrong; the message names the field."""
 
+    http_status: ClassVar[int]
+
 class LimitExceededError(InvalidInputError):
     """The input is larger than a setting allows; the message names the setting."""
 
 class UnknownModelError(LookupError):
     """Nothing is registered for that model and tenant."""
+
+    http_status: ClassVar[int]
 
 class SnapshotError(ValueError):
     """A snapshot is damaged, or of a newer format."""
@@ -217,21 +225,8 @@ class Index:
     never used twice and that a snapshot keeps. A call with the number of a removed one does nothing.
     """
 
-    def __new__(
-        cls,
-        *,
-        tier_counts: Literal["steps", "segments"] = ...,
-        identity_mode: Literal["v1", "legacy"] = ...,
-        pending_ttl_secs: float | None = None,
-        content_ttl_secs: float | None = None,
-        offload_ttl_secs: float | None = None,
-        pool_ttl_secs: float | None = None,
-        maintenance_interval_secs: float | None = None,
-        max_query_tokens: int | None = None,
-        max_name_bytes: int | None = None,
-        max_waiting_hashes: int | None = None,
-        max_pool_blocks: int | None = None,
-    ) -> Self: ...
+    def __new__(cls, **settings: Any) -> Self:
+        """The settings are those in `INDEX_DEFAULTS`."""
     def add_member(
         self, instance_id: str, dp_rank: int, *, model: str, tenant_id: str, block_size: int, role: _Role
     ) -> int: ...
@@ -312,3 +307,8 @@ class Index:
         """A versioned, checksummed snapshot that also holds `attachment`. Writers wait; queries do not."""
     def restore(self, snapshot: bytes) -> bytes:
         """Replaces everything, or raises SnapshotError and changes nothing. Returns the attachment."""
+    def load(self, snapshot: bytes) -> tuple[bytes, bool]:
+        """Replaces everything, or raises SnapshotError and changes nothing.
+
+        Returns the attachment, and whether the blocks were kept. Those of another `identity_mode` are not.
+        """

@@ -1,7 +1,7 @@
 """The errors that `Conductor` and the clients raise."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from kvconductor._core import InvalidInputError, LimitExceededError, UnknownModelError
 
@@ -18,9 +18,13 @@ __all__ = [
 class UnknownInstanceError(LookupError):
     """No instance of that id is registered."""
 
+    http_status: ClassVar[int] = UnknownModelError.http_status
+
 
 class UnavailableError(RuntimeError):
     """The conductor cannot do that now: it is closed or out of reach, or etcd is."""
+
+    http_status: ClassVar[int] = 503
 
 
 def describe_faults(faults: Iterable[Mapping[str, Any]]) -> str:

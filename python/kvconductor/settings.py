@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from kvconductor._common.registration import Offload, Registration, url_host
+from kvconductor._core import INDEX_DEFAULTS
 from kvconductor.errors import InvalidInputError, describe_faults
 
 _MIB = 1024 * 1024
@@ -38,6 +39,11 @@ type _LogLevel = Annotated[
 ]
 
 
+def _of_index(name: str, description: str) -> Any:
+    """A setting that the core reads, and has the default of."""
+    return Field(default=INDEX_DEFAULTS[name], description=description)
+
+
 class Settings(BaseModel):
     """`Settings(...)` holds what it is given; `Settings.load` also reads the environment and a file."""
 
@@ -55,11 +61,11 @@ class Settings(BaseModel):
     )
     log_level: _LogLevel = Field(default="info", description="Lowest level logged; RUST_LOG sets it too.")
 
-    identity_mode: Literal["v1", "legacy"] = Field(
-        default="v1", description="legacy ignores adapters and cache salts."
+    identity_mode: Literal["v1", "legacy"] = _of_index(
+        "identity_mode", "legacy ignores adapters and cache salts."
     )
-    tier_counts: Literal["steps", "segments"] = Field(
-        default="steps", description="segments lets cpu_blocks and disk_blocks overlap the tiers above."
+    tier_counts: Literal["steps", "segments"] = _of_index(
+        "tier_counts", "segments lets cpu_blocks and disk_blocks overlap the tiers above."
     )
     count_copies: bool = Field(default=True, description="Two device stores of a block need two removals.")
     offload: Offload = Field(
@@ -69,29 +75,29 @@ class Settings(BaseModel):
         default=False, description="Offload events that name no cache group count for every group."
     )
 
-    pending_ttl_secs: _Seconds = Field(
-        default=60, description="How long a pool block awaits its engine event."
+    pending_ttl_secs: _Seconds = _of_index(
+        "pending_ttl_secs", "How long a pool block awaits its engine event."
     )
-    content_ttl_secs: _Seconds = Field(default=300, description="How long an evicted hash stays known.")
-    offload_ttl_secs: _Seconds = Field(default=600, description="How long an announcement awaits its pool.")
-    pool_ttl_secs: _Seconds = Field(
-        default=86400, description="How long a pool block lasts without a sign of life."
+    content_ttl_secs: _Seconds = _of_index("content_ttl_secs", "How long an evicted hash stays known.")
+    offload_ttl_secs: _Seconds = _of_index("offload_ttl_secs", "How long an announcement awaits its pool.")
+    pool_ttl_secs: _Seconds = _of_index(
+        "pool_ttl_secs", "How long a pool block lasts without a sign of life."
     )
-    maintenance_interval_secs: _Seconds = Field(default=30, description="Time between sweeps; 0 means 1.")
+    maintenance_interval_secs: _Seconds = _of_index(
+        "maintenance_interval_secs", "Time between sweeps; 0 means 1."
+    )
 
     max_body_bytes: _Limit = Field(default=64 * _MIB, description="Largest HTTP request body.")
     max_message_bytes: int = Field(default=64 * _MIB, ge=1, lt=2**31, description="Largest ZMQ message.")
-    max_query_tokens: _Limit = Field(default=4_194_304, description="Most tokens in a query.")
-    max_name_bytes: _Limit = Field(default=1024, description="Longest id, name or URL.")
+    max_query_tokens: _Limit = _of_index("max_query_tokens", "Most tokens in a query.")
+    max_name_bytes: _Limit = _of_index("max_name_bytes", "Longest id, name or URL.")
     max_streams: _Limit = Field(
         default=4096, description="Most streams; a worker that is fed over HTTP counts as one."
     )
-    max_waiting_hashes: _Limit = Field(
-        default=4_194_304, description="Most waiting or remembered hashes a model; the oldest go first."
+    max_waiting_hashes: _Limit = _of_index(
+        "max_waiting_hashes", "Most waiting or remembered hashes a model; the oldest go first."
     )
-    max_pool_blocks: _Limit = Field(
-        default=50_000_000, description="Most pool blocks a model; the oldest go first."
-    )
+    max_pool_blocks: _Limit = _of_index("max_pool_blocks", "Most pool blocks a model; the oldest go first.")
 
     state_dir: Path | None = Field(default=None, description="Directory for snapshots; turns them on.")
     snapshot_interval_secs: _Seconds = Field(default=60, gt=0, description="Time between snapshots.")

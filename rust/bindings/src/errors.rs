@@ -42,6 +42,20 @@ pub fn raise(error: Error) -> PyErr {
     }
 }
 
+/// Gives each class the status of its refusal, which Python's routes and clients read.
+pub fn add_http_statuses(py: Python) -> PyResult<()> {
+    let one_of_each = [
+        Error::Invalid(String::new()),
+        Error::Limit { field: "", setting: "", limit: 0 },
+        Error::UnknownModel { model: String::new(), tenant: String::new() },
+    ];
+    for error in one_of_each {
+        let status = error.http_status();
+        raise(error).get_type(py).setattr("http_status", status)?;
+    }
+    Ok(())
+}
+
 pub fn invalid(field: &str, fault: impl std::fmt::Display) -> PyErr {
     raise(Error::field(field, fault))
 }

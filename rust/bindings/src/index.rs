@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use kvconductor_core::wire::{Format, PostedBatch, Request};
-use kvconductor_core::{Config, Media, MemberId, MemberSpec, Options, Prompt, Query, StreamId, Time};
+use kvconductor_core::{Config, Media, MemberId, MemberSpec, Options, Prompt, Query, StreamId};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use pythonize::pythonize;
 
 use crate::clock::{half_pace, now, stopwatch};
@@ -51,12 +51,6 @@ impl EventBatch {
 #[pyclass(module = "kvconductor._core", frozen)]
 pub struct Index(kvconductor_core::Index);
 
-/// Whether a setting has the second of its two values.
-fn is_second(field: &str, value: &str, values: [&str; 2]) -> PyResult<bool> {
-    let position = values.iter().position(|known| *known == value);
-    position.map(|at| at == 1).ok_or_else(|| invalid(field, format!("expected one of {values:?}")))
-}
-
 impl Index {
     fn ask(
         &self,
@@ -76,40 +70,10 @@ impl Index {
 #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
 impl Index {
     #[new]
-    #[pyo3(signature = (
-        *, tier_counts = "steps", identity_mode = "v1", pending_ttl_secs = None, content_ttl_secs = None,
-        offload_ttl_secs = None, pool_ttl_secs = None, maintenance_interval_secs = None, max_query_tokens = None,
-        max_name_bytes = None, max_waiting_hashes = None, max_pool_blocks = None,
-    ))]
-    fn new(
-        tier_counts: &str,
-        identity_mode: &str,
-        pending_ttl_secs: Option<f64>,
-        content_ttl_secs: Option<f64>,
-        offload_ttl_secs: Option<f64>,
-        pool_ttl_secs: Option<f64>,
-        maintenance_interval_secs: Option<f64>,
-        max_query_tokens: Option<usize>,
-        max_name_bytes: Option<usize>,
-        max_waiting_hashes: Option<usize>,
-        max_pool_blocks: Option<usize>,
-    ) -> PyResult<Self> {
-        let default = Config::default();
-        let time =
-            |seconds: Option<f64>, default| seconds.map_or(default, |seconds| (seconds * 1000.0) as Time);
-        Ok(Self(kvconductor_core::Index::new(Config {
-            count_segments: is_second("tier_counts", tier_counts, ["steps", "segments"])?,
-            identities: is_second("identity_mode", identity_mode, ["legacy", "v1"])?,
-            pending_ttl: time(pending_ttl_secs, default.pending_ttl),
-            content_ttl: time(content_ttl_secs, default.content_ttl),
-            offload_ttl: time(offload_ttl_secs, default.offload_ttl),
-            pool_ttl: time(pool_ttl_secs, default.pool_ttl),
-            maintenance_interval: time(maintenance_interval_secs, default.maintenance_interval),
-            max_query_tokens: max_query_tokens.unwrap_or(default.max_query_tokens),
-            max_name_bytes: max_name_bytes.unwrap_or(default.max_name_bytes),
-            max_waiting_hashes: max_waiting_hashes.unwrap_or(default.max_waiting_hashes),
-            max_pool_blocks: max_pool_blocks.unwrap_or(default.max_pool_blocks),
-        })))
+    #[pyo3(signature = (**settings))]
+    fn new(settings: Option<&Bound<PyDict>>) -> PyResult<Self> {
+        let config = settings.map_or(Ok(Config::default()), |settings| argument("settings", settings))?;
+        Ok(Self(kvconductor_core::Index::new(config)))
     }
 
     #[pyo3(signature = (instance_id, dp_rank, *, model, tenant_id, block_size, role))]
@@ -298,6 +262,11 @@ impl Index {
     }
 
     fn restore(&self, py: Python, snapshot: &[u8]) -> PyResult<Vec<u8>> {
-        py.detach(|| self.0.restore(snapshot)).map_err(raise)
+        Ok(self.load(py, snapshot)?.0)
+    }
+
+    fn load(&self, py: Python, snapshot: &[u8]) -> PyResult<(Vec<u8>, bool)> {
+        let restored = py.detach(|| self.0.restore(snapshot)).map_err(raise)?;
+        Ok((restored.attachment, restored.kept_blocks))
     }
 }

@@ -32,6 +32,13 @@ mod core_module {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         pyo3::types::PyMapping::register::<Matches>(module.py())?;
+        crate::errors::add_http_statuses(module.py())?;
+        module.add(
+            "INDEX_DEFAULTS",
+            pythonize::pythonize(module.py(), &kvconductor_core::Config::default())?,
+        )?;
+        let tier_names = std::collections::BTreeMap::from(kvconductor_core::TIER_NAMES);
+        module.add("TIER_NAMES", pythonize::pythonize(module.py(), &tier_names)?)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

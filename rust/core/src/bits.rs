@@ -11,7 +11,7 @@ pub fn range(start: usize, count: usize) -> u64 {
 
 /// One past the highest offset.
 pub fn end(mask: u64) -> usize {
-    (u64::BITS - mask.leading_zeros()) as usize
+    mask.bit_width() as usize
 }
 
 pub fn count(mask: u64) -> usize {

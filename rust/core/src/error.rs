@@ -19,6 +19,15 @@ impl Error {
         Self::Invalid(format!("{field}: {fault}"))
     }
 
+    /// The status with which every route refuses it.
+    pub fn http_status(&self) -> u16 {
+        match self {
+            Self::Invalid(_) | Self::Snapshot(_) => 400,
+            Self::UnknownModel { .. } => 404,
+            Self::Limit { .. } => 413,
+        }
+    }
+
     pub(crate) fn damaged(fault: impl Display) -> Self {
         Self::Snapshot(format!("the snapshot is damaged: {fault}"))
     }

@@ -22,10 +22,10 @@ pub use config::{Config, Time};
 pub use error::Error;
 pub use index::{
     Index, Mark, MemberId, MemberRole, MemberSpec, MemberStatus, ModelStatus, Notice, QueryStats, Reply,
-    Stopwatch, StreamStatus, seal,
+    Restored, Stopwatch, StreamStatus, seal,
 };
 pub use model::{Offload, Options};
-pub use types::event::{Attention, Batch, Medium, Remove, Skip, Store, StreamId, Tier};
+pub use types::event::{Attention, Batch, Medium, Remove, Skip, Store, StreamId, TIER_NAMES, Tier};
 pub use types::hash::{ContentHash, EngineHash, Shape};
 pub use types::matches::{Match, Matches};
 pub use types::query::{DEFAULT_TENANT, Media, Prompt, Query};

@@ -47,9 +47,7 @@ impl Index {
             timing.lap();
             let (status, body) = match &found {
                 Ok((query, matches)) => (200, encode_matches(matches, query.tenant, format)),
-                Err(error @ Error::UnknownModel { .. }) => (404, encode_error(error, format)),
-                Err(error @ Error::Limit { .. }) => (413, encode_error(error, format)),
-                Err(error) => (400, encode_error(error, format)),
+                Err(error) => (error.http_status(), encode_error(error, format)),
             };
             timing.lap();
             self.stats.lock().record(

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::RwLockWriteGuard;
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Index, Member, MemberId, MemberRole, Model, Stream};
-use crate::config::Time;
-use crate::model::{SLICE_BLOCKS, Source, Tally};
+use super::{Directory, Index, Member, MemberId, MemberRole, Model};
+use crate::config::{SLICE_BLOCKS, Time};
+use crate::model::{Source, Tally};
 use crate::tree::Stage;
 use crate::types::event::{Batch, EngineEvent, Event, PoolAction, PoolEvent, Skip, StreamId, Tier};
 use crate::wire::PostedBatch;
@@ -98,10 +98,9 @@ impl Index {
         }
         batch.skipped.iter().for_each(|&reason| tally.skip(reason, 1));
         for events in batch.events.chunk_by(|left, right| is_engine(left) == is_engine(right)) {
-            let (member, stream) =
-                (&directory.members[&member_id], directory.streams.get_mut(&id).expect("it was just there"));
+            let (member, stream) = (&directory.members[&member_id], &directory.streams[&id]);
             if !is_engine(&events[0]) {
-                self.apply_pool_events((id, stream), member, events, batch, &mut tally, now);
+                self.apply_pool_events(directory, id, (events, batch), &mut tally, now);
                 continue;
             }
             let Some(owner) = member.worker else {
@@ -116,15 +115,12 @@ impl Index {
                 now,
             };
             let outcome =
-                apply_engine_events(self.model_of(member), source, (events, batch), later, &mut tally);
+                apply_engine_events(directory, member.model(), source, (events, batch), later, &mut tally);
             notices.extend(outcome.resized.then_some(Notice::BlockSizeAdopted));
             if let Some(complete) = outcome.complete {
-                (stream.has_gap, stream.began_at_one) = (!complete, false);
+                let stream = directory.streams.get_mut(&id).expect("it was just there");
+                (stream.has_gap, stream.began_at_one) = ((!complete).into(), false);
             }
-        }
-        if tally.skipped.contains_key(&Skip::InternalError) {
-            let spec = directory.members[&member_id].spec.clone();
-            directory.note_reset(&spec.tenant, &spec.model);
         }
         notices.extend(tally.skipped.keys().copied().map(Notice::Skipped));
         let counts = &mut directory.streams.get_mut(&id).expect("it was just there").counts;
@@ -147,32 +143,36 @@ impl Index {
                 complete: true,
                 now,
             };
-            let (model, events) = (self.model_of(member), (&batch.events[..], batch));
-            Some(apply_engine_events(model, source, events, &[], &mut Tally::default()).applied)
+            let (model, events) = (member.model(), (&batch.events[..], batch));
+            Some(apply_engine_events(&directory, model, source, events, &[], &mut Tally::default()).applied)
         };
         posted.by_rank.iter().filter_map(apply).sum()
     }
 
     fn apply_pool_events(
         &self,
-        (id, stream): (StreamId, &Stream),
-        member: &Member,
-        events: &[Event],
-        batch: &Batch,
+        directory: &Directory,
+        id: StreamId,
+        (events, batch): (&[Event], &Batch),
         tally: &mut Tally,
         now: Time,
     ) {
+        let stream = &directory.streams[&id];
+        let member = &directory.members[&stream.member];
         for event in events {
             let Event::Pool(event) = event else { continue };
             let names = &batch.names[event.names.clone()];
             let models = self.models_for(event, member);
             let mut found = 0;
             for model in &models {
-                let applied = model.change(|index| {
+                let applied = directory.change(model, |index| {
                     let found = index.apply_pool((id, member.reach(stream)), event, names, tally, now);
                     index.keep_within_cap();
                     found
                 });
+                if applied.is_err() {
+                    stream.has_gap.set(true);
+                }
                 applied
                     .flatten()
                     .map_or_else(|reason| tally.skip(reason, names.len().max(1)), |count| found += count);
@@ -216,43 +216,38 @@ impl Index {
         self.mark_in(&mut self.directory.lock(), id, mark, now);
     }
 
-    fn mark_in(
-        &self,
-        Directory { members, streams, .. }: &mut Directory,
-        id: StreamId,
-        mark: Mark,
-        now: Time,
-    ) {
-        let Some(stream) = streams.get_mut(&id) else { return };
+    fn mark_in(&self, directory: &mut Directory, id: StreamId, mark: Mark, now: Time) {
+        let Some(stream) = directory.streams.get_mut(&id) else { return };
         match mark {
-            Mark::Gap => stream.has_gap = true,
+            Mark::Gap => stream.has_gap.set(true),
             Mark::BeganAtOne => stream.began_at_one = true,
             Mark::Away | Mark::Back => stream.away = mark == Mark::Away,
             Mark::Restarted => {
-                (stream.has_gap, stream.began_at_one, stream.away) = (false, false, false);
-                self.in_every_model(|index| index.unconfirm_pools(id, now));
+                (stream.has_gap, stream.began_at_one, stream.away) = (false.into(), false, false);
+                self.in_every_model(directory, |index| index.unconfirm_pools(id, now));
             }
         }
-        let member = &members[&stream.member];
+        let stream = &directory.streams[&id];
+        let member = &directory.members[&stream.member];
         let Some(owner) = member.worker else { return };
-        let changed = self.model_of(member).change(|index| match mark {
+        _ = directory.change(member.model(), |index| match mark {
             Mark::Gap => index.unconfirm(owner, id, now),
             Mark::BeganAtOne => {}
             Mark::Away | Mark::Back => index.set_away(owner, id, stream.away),
             Mark::Restarted => index.forget(owner, id, stream.tier == Tier::Npu, now),
         });
-        stream.has_gap |= changed.is_err();
     }
 }
 
 fn apply_engine_events(
+    directory: &Directory,
     model: &Model,
     mut source: Source,
     (events, batch): (&[Event], &Batch),
     later: &[(StreamId, Batch)],
     tally: &mut Tally,
 ) -> Outcome {
-    let outcome = model.change(|index| {
+    let outcome = directory.change(model, |index| {
         // Later batches are most likely for the same model.
         later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
         let size = index.shape(source.owner).block_size;

@@ -9,6 +9,7 @@ use crate::config::Time;
 use crate::error::Error;
 use crate::lower_tier::Reach;
 use crate::model::{ModelIndex, Options};
+use crate::tree::Owner;
 use crate::types::event::{StreamId, Tier};
 use crate::types::host::Host;
 
@@ -31,22 +32,26 @@ pub struct MemberSpec {
 }
 
 impl Member {
-    fn seat(&mut self, id: MemberId, model: &Model) -> Result<(), Error> {
-        let MemberSpec { instance, rank, block_size, .. } = &self.spec;
-        let owner = model.index.write().add_worker(id.0, instance, *rank, *block_size);
-        self.worker =
-            Some(owner.ok_or_else(|| Error::field("instance_id", "the model has too many workers"))?);
-        self.spec.role = MemberRole::Worker;
-        model.workers.fetch_add(1, Relaxed);
-        Ok(())
-    }
-
     pub(super) fn reach(&self, stream: &Stream) -> Reach {
         match self.spec.role {
             MemberRole::Worker => Reach::Member(stream.member.0),
             MemberRole::NodePool => Reach::Node(stream.host),
             MemberRole::CentralPool => Reach::Central,
         }
+    }
+}
+
+impl Directory {
+    /// Gives a member a worker in its model.
+    fn add_worker(&self, id: MemberId, member: &Member) -> Result<Owner, Error> {
+        let MemberSpec { instance, rank, block_size, .. } = &member.spec;
+        let added = self.change(member.model(), |index| index.add_worker(id.0, instance, *rank, *block_size));
+        let owner = added
+            .ok()
+            .flatten()
+            .ok_or_else(|| Error::field("instance_id", "the model has too many workers"))?;
+        member.model().workers.fetch_add(1, Relaxed);
+        Ok(owner)
     }
 }
 
@@ -62,9 +67,9 @@ impl Index {
         let model = model.or_insert_with(|| Model::new(ModelIndex::new(self.config))).clone();
         drop(models);
         let (options, streams) = Default::default();
-        let mut member = Member { spec, options, worker: None, streams, model: model.clone().into() };
+        let mut member = Member { spec, options, worker: None, streams, model: Some(model.clone()) };
         if member.spec.role == MemberRole::Worker {
-            member.seat(id, &model)?;
+            member.worker = Some(directory.add_worker(id, &member)?);
         }
         model.members.fetch_add(1, Relaxed);
         directory.members.insert(id, member);
@@ -82,14 +87,14 @@ impl Index {
     pub fn remove_member(&self, id: MemberId) {
         let mut directory = self.directory.lock();
         let Some(member) = directory.members.remove(&id) else { return };
-        let model = self.model_of(&member);
+        let model = member.model();
         if let Some(owner) = member.worker {
-            model.index.write().remove_worker(owner);
+            _ = directory.change(model, |index| index.remove_worker(owner));
             model.workers.fetch_sub(1, Relaxed);
         }
         for &stream in &member.streams {
             directory.streams.remove(&stream);
-            self.in_every_model(|index| index.remove_pools(stream));
+            self.in_every_model(&directory, |index| index.remove_pools(stream));
         }
         model.members.fetch_sub(1, Relaxed);
     }
@@ -103,7 +108,7 @@ impl Index {
         let (host, counts) = (Host::of_url(url), Counts::default());
         directory.streams.insert(
             id,
-            Stream { member, host, tier, has_gap: false, began_at_one: false, away: false, counts },
+            Stream { member, host, tier, has_gap: false.into(), began_at_one: false, away: false, counts },
         );
         self.update(&directory, member);
         id
@@ -123,17 +128,20 @@ impl Index {
         let Some(stream) = directory.streams.remove(&id) else { return };
         let member = directory.members.get_mut(&stream.member).expect("a member outlives its streams");
         member.streams.retain(|&other| other != id);
+        let member = &directory.members[&stream.member];
         if let Some(owner) = member.worker {
-            self.model_of(member).index.write().forget(owner, id, stream.tier == Tier::Npu, now);
+            _ = directory
+                .change(member.model(), |index| index.forget(owner, id, stream.tier == Tier::Npu, now));
         }
-        self.in_every_model(|index| index.remove_pools(id));
+        self.in_every_model(&directory, |index| index.remove_pools(id));
         self.update(&directory, stream.member);
     }
 
     /// Makes a worker of a central pool whose stream turns out to be an engine's.
     pub(super) fn promote(&self, directory: &mut Directory, id: MemberId) -> Result<(), Error> {
+        let owner = directory.add_worker(id, &directory.members[&id])?;
         let member = directory.members.get_mut(&id).expect("a member outlives its streams");
-        member.seat(id, &self.model_of(member).clone())?;
+        (member.worker, member.spec.role) = (Some(owner), MemberRole::Worker);
         self.update(directory, id);
         Ok(())
     }
@@ -143,22 +151,22 @@ impl Index {
         let member = &directory.members[&id];
         let streams = || member.streams.iter().map(|id| (*id, &directory.streams[id]));
         if let Some(owner) = member.worker {
-            let model = self.model_of(member);
-            let mut index = model.index.write();
             let host =
                 streams().find(|(_, stream)| stream.tier == Tier::Npu).and_then(|(_, stream)| stream.host);
-            index.configure(owner, member.options, host);
-            streams().for_each(|(id, stream)| index.set_away(owner, id, stream.away));
+            _ = directory.change(member.model(), |index| {
+                index.configure(owner, member.options, host);
+                streams().for_each(|(id, stream)| index.set_away(owner, id, stream.away));
+            });
         }
-        self.in_every_model(|index| {
+        self.in_every_model(directory, |index| {
             streams().for_each(|(id, stream)| index.pools.set_reach(id, member.reach(stream)))
         });
     }
 
     /// A pool's events may name any model.
-    pub(super) fn in_every_model(&self, mut change: impl FnMut(&mut ModelIndex)) {
+    pub(super) fn in_every_model(&self, directory: &Directory, mut change: impl FnMut(&mut ModelIndex)) {
         for model in self.models.read().values().flat_map(|models| models.values()) {
-            change(&mut model.index.write());
+            _ = directory.change(model, |index| change(index));
         }
     }
 

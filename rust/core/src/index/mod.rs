@@ -10,10 +10,11 @@ mod snapshot;
 mod stats;
 mod status;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 
 use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockWriteGuard};
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use self::answer::Reply;
 pub use self::ingest::{Mark, Notice};
 pub use self::members::{MemberRole, MemberSpec};
-pub use self::snapshot::seal;
+pub use self::snapshot::{Restored, seal};
 pub use self::stats::{QueryStats, Stopwatch};
 pub use self::status::{MemberStatus, ModelStatus, StreamStatus};
 use crate::config::{Config, Time};
@@ -44,8 +45,9 @@ struct Member {
     worker: Option<Owner>,
     #[serde(rename = "feeds")]
     streams: Vec<StreamId>,
+    /// None only while a snapshot is being read.
     #[serde(skip)]
-    model: OnceLock<Arc<Model>>,
+    model: Option<Arc<Model>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,8 +55,9 @@ struct Stream {
     member: MemberId,
     host: Option<Host>,
     tier: Tier,
-    has_gap: bool,
-    /// Which is a gap for an engine, whose numbers start at 0, and none for a pool.
+    /// A cell, because a panic on one stream sets it on all streams of the model.
+    has_gap: Cell<bool>,
+    /// The first batch had number 1. An engine counts from 0, so it has lost a batch; a pool has not.
     began_at_one: bool,
     away: bool,
     #[serde(skip)]
@@ -104,17 +107,6 @@ impl Model {
         let (members, workers, queries, salted_queries, hit_queries) = Default::default();
         Arc::new(Self { index: RwLock::new(index), members, workers, queries, salted_queries, hit_queries })
     }
-
-    /// These locks do not poison, so a change that panics leaves an empty index instead of a wrong one.
-    fn change<T>(&self, change: impl FnOnce(&mut RwLockWriteGuard<ModelIndex>) -> T) -> Result<T, Skip> {
-        let mut index = self.index.write();
-        let result = catch_unwind(AssertUnwindSafe(|| change(&mut index)));
-        if result.is_err() {
-            index.reset();
-        }
-        RwLockWriteGuard::unlock_fair(index);
-        result.map_err(|_| Skip::InternalError)
-    }
 }
 
 impl Index {
@@ -137,10 +129,6 @@ impl Index {
         self.models.read().get(tenant)?.get(name).cloned()
     }
 
-    fn model_of<'a>(&self, Member { spec, model, .. }: &'a Member) -> &'a Arc<Model> {
-        model.get_or_init(|| self.model(&spec.tenant, &spec.model).expect("a model outlives its members"))
-    }
-
     /// (tenant, name, model)
     fn all_models(&self) -> Vec<(String, String, Arc<Model>)> {
         let of_tenant = |(tenant, models): (&String, &BTreeMap<String, Arc<Model>>)| {
@@ -157,11 +145,8 @@ impl Index {
     pub fn maintain(&self, now: Time, mut pause: impl FnMut()) {
         for (tenant, name, model) in self.all_models() {
             loop {
-                let mut directory = self.directory.lock();
-                let has_more = model.change(|index| index.maintain(now));
-                if has_more.is_err() {
-                    directory.note_reset(&tenant, &name);
-                }
+                let directory = self.directory.lock();
+                let has_more = directory.change(&model, |index| index.maintain(now));
                 if has_more != Ok(true) {
                     self.drop_if_unused(&tenant, &name);
                     break;
@@ -179,20 +164,45 @@ impl Directory {
         self.last_id
     }
 
-    /// After a model's index was emptied, none of its streams is complete.
-    fn note_reset(&mut self, tenant: &str, model: &str) {
-        for member in
-            self.members.values().filter(|member| member.spec.tenant == tenant && member.spec.model == model)
-        {
-            for id in &member.streams {
-                self.streams.entry(*id).and_modify(|stream| stream.has_gap = true);
+    /// The one way to write to a model, so the caller holds the directory's mutex.
+    ///
+    /// These locks do not poison. A change that panics therefore empties the model, since no answer is
+    /// better than a wrong one.
+    fn change<T>(
+        &self,
+        model: &Model,
+        change: impl FnOnce(&mut RwLockWriteGuard<ModelIndex>) -> T,
+    ) -> Result<T, Skip> {
+        let mut index = model.index.write();
+        let result = catch_unwind(AssertUnwindSafe(|| change(&mut index)));
+        if result.is_err() {
+            self.empty(model, &mut index);
+        }
+        RwLockWriteGuard::unlock_fair(index);
+        result.map_err(|_| Skip::InternalError)
+    }
+
+    /// Drops a model's blocks, and marks every stream that may have carried some as incomplete.
+    fn empty(&self, model: &Model, index: &mut ModelIndex) {
+        let own = self.members.values().filter(|member| std::ptr::eq(member.model(), model));
+        let of_pools = index.pools.iter().map(|(_, backend)| &backend.stream);
+        for id in own.flat_map(|member| &member.streams).chain(of_pools) {
+            if let Some(stream) = self.streams.get(id) {
+                stream.has_gap.set(true);
             }
         }
+        index.reset();
+    }
+}
+
+impl Member {
+    fn model(&self) -> &Model {
+        self.model.as_ref().expect("a member is linked to its model")
     }
 }
 
 impl Stream {
     fn is_complete_for_engine(&self) -> bool {
-        !self.has_gap && !self.began_at_one
+        !self.has_gap.get() && !self.began_at_one
     }
 }

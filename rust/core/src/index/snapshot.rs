@@ -10,6 +10,7 @@
 //! a reader for the old one.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,13 @@ struct Catalog<'a> {
     directory: Cow<'a, Directory>,
     /// (tenant, model, index)
     models: Vec<(String, String, ModelSnapshot<'a>)>,
+}
+
+#[derive(Debug)]
+pub struct Restored {
+    pub attachment: Vec<u8>,
+    /// False if only the registrations could be kept.
+    pub kept_blocks: bool,
 }
 
 /// Fills in the header of a snapshot whose content is complete.
@@ -87,8 +95,8 @@ impl Index {
         out
     }
 
-    /// Replaces everything, or nothing. Returns the attachment.
-    pub fn restore(&self, snapshot: &[u8]) -> Result<Vec<u8>, Error> {
+    /// Replaces everything, or nothing.
+    pub fn restore(&self, snapshot: &[u8]) -> Result<Restored, Error> {
         let short = || Error::damaged("it ends early");
         let (length, rest) = unseal(snapshot)?.split_first_chunk().ok_or_else(short)?;
         let (catalog, mut trees) =
@@ -96,31 +104,33 @@ impl Index {
         let catalog: Catalog = rmp_serde::from_slice(catalog).map_err(Error::damaged)?;
         let (mut directory, mut models) = (catalog.directory.into_owned(), Models::new());
         for (tenant, name, snapshot) in catalog.models {
-            let mut index = ModelIndex::load(snapshot, &mut trees, self.config)?;
-            // Blocks that were indexed under the other identity mode would match the wrong queries.
-            if catalog.identities != self.config.identities {
-                index.reset();
-                directory.note_reset(&tenant, &name);
-            }
+            let index = ModelIndex::load(snapshot, &mut trees, self.config)?;
             models.entry(tenant).or_default().insert(name, Model::new(index));
         }
         sound(trees.is_empty(), "it has trailing bytes")?;
-        link(&directory, &models)?;
+        link(&mut directory, &models)?;
+        // Blocks that were indexed under the other identity mode would match the wrong queries.
+        let kept_blocks = catalog.identities == self.config.identities;
+        if !kept_blocks {
+            for model in models.values().flat_map(BTreeMap::values) {
+                directory.empty(model, &mut model.index.write());
+            }
+        }
         let mut current = self.directory.lock();
         directory.last_id = directory.last_id.max(current.last_id);
         *current = directory;
         let _old = std::mem::replace(&mut *self.models.write(), models);
-        Ok(catalog.attachment.into_owned())
+        Ok(Restored { attachment: catalog.attachment.into_owned(), kept_blocks })
     }
 }
 
-/// Counts each model's members, and checks that the directory and the indexes agree.
-fn link(directory: &Directory, models: &Models) -> Result<(), Error> {
-    let is_issued = |id: u64| (1..=directory.last_id).contains(&id) && directory.last_id < u64::MAX / 2;
-    for (&id, member) in &directory.members {
+/// Links the members to their models, and checks that the directory and the indexes agree.
+fn link(directory: &mut Directory, models: &Models) -> Result<(), Error> {
+    let is_issued = |id: u64| (1..=directory.last_id).contains(&id);
+    for (&id, member) in &mut directory.members {
         let model = models.get(&member.spec.tenant).and_then(|models| models.get(&member.spec.model));
         let model = model.ok_or_else(|| Error::damaged("a member has no model"))?;
-        let is_seated = match member.worker {
+        let has_worker = match member.worker {
             Some(owner) => {
                 member.spec.role == MemberRole::Worker && model.index.read().member_of(owner) == Some(id.0)
             }
@@ -131,9 +141,10 @@ fn link(directory: &Directory, models: &Models) -> Result<(), Error> {
             .iter()
             .all(|stream| directory.streams.get(stream).is_some_and(|stream| stream.member == id));
         sound(
-            is_issued(id.0) && is_seated && has_streams && member.spec.block_size > 0,
+            is_issued(id.0) && has_worker && has_streams && member.spec.block_size > 0,
             "a member is inconsistent",
         )?;
+        member.model = Some(model.clone());
         model.members.fetch_add(1, Relaxed);
         model.workers.fetch_add(member.worker.is_some().into(), Relaxed);
     }

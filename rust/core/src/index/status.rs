@@ -47,13 +47,13 @@ impl Index {
         let stream = directory.streams.get(&id)?;
         let (member, counts) = (&directory.members[&stream.member], &stream.counts);
         let pool_joined_blocks = self.read_every_model(|index| index.joined_blocks(id)).into_iter().sum();
-        let model = self.model_of(member);
+        let model = member.model();
         let index = model.index.read();
         Some(StreamStatus {
             complete: if counts.engine_events > 0 {
                 stream.is_complete_for_engine()
             } else {
-                !stream.has_gap
+                !stream.has_gap.get()
             },
             upper_bound: member.worker.is_some_and(|owner| index.is_upper_bound(owner)),
             shape: member.worker.map_or(Shape::plain(member.spec.block_size), |owner| index.shape(owner)),
@@ -69,7 +69,7 @@ impl Index {
         let directory = self.directory.lock();
         let member = directory.members.get(&id)?;
         let mut holdings = Holdings::default();
-        self.model_of(member).index.read().add_holdings(&mut holdings, member.worker, &[]);
+        member.model().index.read().add_holdings(&mut holdings, member.worker, &[]);
         self.read_every_model(|index| index.add_holdings(&mut holdings, None, &member.streams));
         Some(MemberStatus { role: member.spec.role, holdings })
     }

@@ -9,14 +9,8 @@ use crate::ledger::{Recollection, Role};
 use crate::lower_tier::{Claim, Edge};
 use crate::tree::{Owner, Position, Scope, Slot, Span};
 use crate::types::event::{Skip, Tier};
+use crate::types::hash::has_repeats;
 use crate::types::hash::{ContentHash, EngineHash};
-
-pub fn has_repeats(names: &[EngineHash]) -> bool {
-    if names.len() <= 32 {
-        return (1..names.len()).any(|at| names[..at].contains(&names[at]));
-    }
-    names.iter().collect::<HashSet<_>>().len() < names.len()
-}
 
 impl ModelIndex {
     /// Puts a worker's chain of blocks after `parent`. The caller must hold the `spans` that this fills.

@@ -7,13 +7,11 @@ use hashbrown::HashSet;
 
 use super::ModelIndex;
 use crate::bits;
-use crate::config::Time;
+use crate::config::{SLICE_BLOCKS, Time};
 use crate::ledger::{Holds, Recollection, Role};
 use crate::tree::{Hold, Owner, RunId};
 use crate::types::event::Tier;
 
-/// Roughly how many blocks a writer deals with before it lets readers in.
-pub const SLICE_BLOCKS: usize = 1024;
 /// Devices are checked for pool blocks this often per pool lifetime, which bounds the error of an expiry.
 const SWEEPS_PER_POOL_TTL: Time = 32;
 

@@ -18,8 +18,6 @@ use std::sync::OnceLock;
 
 use serde::Serialize;
 
-pub use self::clashes::has_repeats;
-pub use self::maintenance::SLICE_BLOCKS;
 use self::maintenance::Upkeep;
 pub use self::snapshot::ModelSnapshot;
 pub use self::status::{Holdings, ModelCounts};

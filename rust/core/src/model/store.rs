@@ -1,6 +1,5 @@
 //! Stores: finding each block's place, or letting it wait for one.
 
-use super::clashes::has_repeats;
 use super::groups::Placing;
 use super::{ModelIndex, Offload, Source, Tally};
 use crate::bits;
@@ -9,6 +8,7 @@ use crate::ledger::{Known, Recollection, Role, Shelf};
 use crate::lower_tier::{Claim, Edge, Orphan};
 use crate::tree::{Owner, Slot, Span};
 use crate::types::event::{Attention, Batch, Skip, Store, StreamId, Tier};
+use crate::types::hash::has_repeats;
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// What the next block of a chain follows.

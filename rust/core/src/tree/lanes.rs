@@ -195,7 +195,7 @@ impl Tree {
             return (self.position(slot) == at).then_some(slot.lane());
         }
         continued.or_else(|| {
-            let parent = previous.map(|slot| self.name(slot)).unwrap_or_default();
+            let parent = previous.map_or_default(|slot| self.name(slot));
             Some(self.lanes.add(Lane {
                 parent,
                 above: previous.map_or(0, Slot::lane),

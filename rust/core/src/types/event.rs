@@ -23,6 +23,28 @@ pub enum Tier {
     Disk,
 }
 
+/// What events and registrations call each tier, in any case.
+pub const TIER_NAMES: [(&str, Tier); 18] = [
+    ("gpu", Tier::Npu),
+    ("npu", Tier::Npu),
+    ("xpu", Tier::Npu),
+    ("hbm", Tier::Npu),
+    ("device", Tier::Npu),
+    ("cpu", Tier::Cpu),
+    ("cpu_pinned", Tier::Cpu),
+    ("host", Tier::Cpu),
+    ("memory", Tier::Cpu),
+    ("disk", Tier::Disk),
+    ("storage", Tier::Disk),
+    ("ssd", Tier::Disk),
+    ("nvme", Tier::Disk),
+    ("dfs", Tier::Disk),
+    ("nof_ssd", Tier::Disk),
+    ("fs", Tier::Disk),
+    ("obj", Tier::Disk),
+    ("external", Tier::Disk),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Medium {
     pub tier: Tier,
@@ -32,15 +54,10 @@ pub struct Medium {
 
 impl Medium {
     pub(crate) fn parse(name: &[u8]) -> Option<Self> {
-        let any_of = |names: &[&str]| names.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()));
-        let tier = if name == b"GPU" || any_of(&["gpu", "npu", "xpu", "hbm", "device"]) {
+        let tier = if name == b"GPU" {
             Tier::Npu
-        } else if any_of(&["cpu", "cpu_pinned", "host", "memory"]) {
-            Tier::Cpu
-        } else if any_of(&["disk", "storage", "ssd", "nvme", "dfs", "nof_ssd", "fs", "obj", "external"]) {
-            Tier::Disk
         } else {
-            return None;
+            TIER_NAMES.iter().find(|(known, _)| name.eq_ignore_ascii_case(known.as_bytes()))?.1
         };
         Some(Self { tier, announces: matches!(name, b"cpu" | b"disk") })
     }

@@ -73,6 +73,13 @@ impl ContentHash {
     }
 }
 
+pub fn has_repeats(hashes: &[EngineHash]) -> bool {
+    if hashes.len() <= 32 {
+        return (1..hashes.len()).any(|at| hashes[..at].contains(&hashes[at]));
+    }
+    hashes.iter().collect::<hashbrown::HashSet<_>>().len() < hashes.len()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

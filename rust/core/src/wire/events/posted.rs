@@ -1,42 +1,66 @@
 //! The body of `POST /events`, which is checked as a whole before any of it applies.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use serde::Deserialize;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 
 use super::engine_hashes;
 use crate::config::Config;
 use crate::error::Error;
-use crate::model::has_repeats;
 use crate::types::event::{Attention, Batch, EngineEvent, Event, MAX_GROUPS, Medium, Remove, Store};
-use crate::types::hash::{ContentHash, EngineHash, Shape};
+use crate::types::hash::{ContentHash, EngineHash, Shape, has_repeats};
 
 /// Upstream's block size for a batch that names none.
 const DEFAULT_BLOCK_SIZE: u32 = 128;
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a 64-bit integer, or a hash as text")]
-enum Spelling {
-    Unsigned(u64),
-    Signed(i64),
-    Text(String),
-}
+/// Each rank costs a batch here and a worker later, whatever its size in the body.
+const MAX_RANKS: usize = 4096;
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "Spelling")]
+#[derive(Clone, Copy)]
 struct Hash(u64);
 
-impl TryFrom<Spelling> for Hash {
-    type Error = &'static str;
+/// By hand, because an untagged enum would buffer a wrong value, however large, before refusing it.
+impl<'de> Deserialize<'de> for Hash {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Spellings;
 
-    fn try_from(spelling: Spelling) -> Result<Self, Self::Error> {
-        match spelling {
-            Spelling::Unsigned(bits) => Ok(Self(bits)),
-            Spelling::Signed(value) => Ok(Self(value.cast_unsigned())),
-            Spelling::Text(text) => engine_hashes::from_text(text.as_bytes())
-                .map(|name| Self(name.0))
-                .ok_or("expected a decimal or hex hash"),
+        impl Visitor<'_> for Spellings {
+            type Value = Hash;
+
+            fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.write_str("a 64-bit integer, or a hash as text")
+            }
+
+            fn visit_u64<E>(self, bits: u64) -> Result<Hash, E> {
+                Ok(Hash(bits))
+            }
+
+            fn visit_i64<E>(self, value: i64) -> Result<Hash, E> {
+                Ok(Hash(value.cast_unsigned()))
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Hash, E> {
+                let hash = engine_hashes::from_text(text.as_bytes());
+                hash.map(|hash| Hash(hash.0)).ok_or_else(|| E::custom("expected a decimal or hex hash"))
+            }
         }
+
+        from.deserialize_any(Spellings)
+    }
+}
+
+/// Any 64-bit integer, of which the low half counts.
+#[derive(Clone, Copy, Deserialize, bytemuck::NoUninit)]
+#[serde(from = "i64")]
+#[repr(transparent)]
+struct Token(u32);
+
+impl From<i64> for Token {
+    fn from(id: i64) -> Self {
+        Self(id as u32)
     }
 }
 
@@ -55,7 +79,7 @@ struct PostedEvent {
     blocks: Option<Vec<Block>>,
     parent_hash: Option<Hash>,
     parent_block_hash: Option<Hash>,
-    token_ids: Option<Vec<i64>>,
+    token_ids: Option<Vec<Token>>,
     block_size: Option<u32>,
     block_hashes: Option<Vec<Hash>>,
     seq_hashes: Option<Vec<Hash>>,
@@ -69,12 +93,82 @@ struct PostedEvent {
 }
 
 #[derive(Deserialize)]
-struct Body {
+struct Body<'a> {
     instance_id: String,
     model_name: Option<String>,
     tenant_id: Option<String>,
     block_size: Option<u32>,
-    events: Option<Vec<PostedEvent>>,
+    /// Read afterwards, since the fields that events depend on may follow them.
+    #[serde(borrow)]
+    events: Option<&'a RawValue>,
+}
+
+/// Takes one event at a time, so that only their compact form is ever held.
+struct EventReader<'a> {
+    config: &'a Config,
+    batch_size: Option<u32>,
+    by_rank: BTreeMap<u32, Batch>,
+    /// An event that is well formed and still wrong.
+    refusal: Option<Error>,
+}
+
+impl<'de> Visitor<'de> for &mut EventReader<'_> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("a list of events")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<(), A::Error> {
+        let mut index = 0;
+        while let Some(event) = events.next_element::<PostedEvent>()? {
+            if let Err(fault) = self.add(&event.flattened()) {
+                self.refusal = Some(Error::Invalid(format!("events[{index}].{fault}")));
+                return Err(de::Error::custom(fault));
+            }
+            index += 1;
+        }
+        Ok(())
+    }
+}
+
+impl EventReader<'_> {
+    fn read(config: &Config, batch_size: Option<u32>, events: &str) -> Result<BTreeMap<u32, Batch>, Error> {
+        let new_reader = || EventReader { config, batch_size, by_rank: BTreeMap::new(), refusal: None };
+        let json = || serde_json::Deserializer::from_str(events);
+        let mut reader = new_reader();
+        let Err(fault) = json().deserialize_seq(&mut reader) else { return Ok(reader.by_rank) };
+        drop(reader.by_rank);
+        // Tracking the path costs, so only events that have failed are read that way.
+        Err(reader.refusal.unwrap_or_else(|| {
+            let mut track = serde_path_to_error::Track::new();
+            _ = serde_path_to_error::Deserializer::new(&mut json(), &mut track)
+                .deserialize_seq(&mut new_reader());
+            let path = track.path();
+            let path = if path.iter().len() == 0 { String::new() } else { path.to_string() };
+            // Its line and column count from the start of the list, and would mislead.
+            let fault = fault.to_string();
+            invalid_json(format!(
+                "events{path}: {}",
+                fault.rsplit_once(" at line ").map_or(&*fault, |(what, _)| what)
+            ))
+        }))
+    }
+
+    fn add(&mut self, event: &PostedEvent) -> Result<(), &'static str> {
+        let batch = self.by_rank.entry(event.dp_rank.unwrap_or_default()).or_default();
+        event.add_to(batch, self.batch_size, self.config)?;
+        batch.engine_events += 1;
+        if self.by_rank.len() > MAX_RANKS {
+            Err("dp_rank: a body may name at most 4096 ranks")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn invalid_json(fault: impl fmt::Display) -> Error {
+    Error::field("invalid JSON request body", fault)
 }
 
 pub struct PostedBatch {
@@ -89,28 +183,14 @@ pub struct PostedBatch {
 impl PostedBatch {
     pub fn decode(body: &[u8], config: &Config) -> Result<Self, Error> {
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        // Tracking the path costs, so only a body that has failed is read that way.
-        let body: Body = serde_json::from_slice(json).map_err(|fault| {
-            let traced =
-                serde_path_to_error::deserialize::<_, Body>(&mut serde_json::Deserializer::from_slice(json));
-            Error::Invalid(format!(
-                "invalid JSON request body: {}",
-                traced.err().map_or(fault.to_string(), |at| at.to_string())
-            ))
-        })?;
+        let mut reader = serde_json::Deserializer::from_slice(json);
+        let body: Body = serde_path_to_error::deserialize(&mut reader).map_err(invalid_json)?;
+        reader.end().map_err(invalid_json)?;
         config.check_name("instance_id", &body.instance_id)?;
         config.check_name("model_name", body.model_name.as_deref().unwrap_or_default())?;
         config.check_name("tenant_id", body.tenant_id.as_deref().unwrap_or_default())?;
         let batch_size = body.block_size.filter(|&size| size > 0);
-        let mut by_rank: BTreeMap<u32, Batch> = BTreeMap::new();
-        for (index, event) in body.events.into_iter().flatten().enumerate() {
-            let event = event.flattened();
-            let batch = by_rank.entry(event.dp_rank.unwrap_or_default()).or_default();
-            event
-                .add_to(batch, batch_size, config)
-                .map_err(|fault| Error::Invalid(format!("events[{index}].{fault}")))?;
-            batch.engine_events += 1;
-        }
+        let by_rank = EventReader::read(config, batch_size, body.events.map_or("[]", RawValue::get))?;
         let used_size =
             by_rank.values().flat_map(Batch::stores).map(|store| store.block_size).find(|&size| size > 0);
         Ok(Self {
@@ -206,6 +286,10 @@ impl PostedEvent {
             block_size: self.block_size.unwrap_or_default(),
             ..Store::default()
         };
+        let listed = [&self.seq_hashes, &self.block_hashes].map(|list| list.as_ref().map_or(0, Vec::len));
+        if listed.iter().any(|&count| count > config.max_query_tokens) {
+            return Err("block_hashes: more than max_query_tokens, so no query could match them");
+        }
         let (names, mut contents) = self.blocks_of(&mut store, batch_size)?;
         if has_repeats(&names) || store.parent.is_some_and(|parent| names.contains(&parent)) {
             return Err("block_hashes: invalid block sequence, a block is its own ancestor");
@@ -245,8 +329,7 @@ impl PostedEvent {
         if self.block_hashes.is_none() && self.seq_hashes.is_none() {
             return Err("block_hashes: needed with token_ids");
         }
-        let tokens: Vec<u32> = tokens.iter().map(|&token| token as u32).collect();
-        let hashes = Shape::plain(store.block_size).hashes(&tokens);
+        let hashes = Shape::plain(store.block_size).hashes(bytemuck::cast_slice(tokens));
         if hashes.len() != names.len()
             && store.attention.is_some_and(|attention| attention != Attention::Full)
         {
@@ -255,5 +338,45 @@ impl PostedEvent {
         names.truncate(hashes.len());
         let contents = hashes.take(names.len()).collect();
         Ok((names, contents))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(events: &str) -> String {
+        let body = format!(r#"{{"instance_id": "w", "events": {events}}}"#);
+        PostedBatch::decode(body.as_bytes(), &Config::default()).err().expect("a refusal").to_string()
+    }
+
+    #[test]
+    fn the_first_bad_event_is_named_and_later_ones_are_not_read() {
+        let fault = refusal(r#"[{"type": "cleared"}, {}, {"block_hashes": 5}]"#);
+        assert_eq!(fault, "events[1].event_type: missing, and the event has no hashes");
+    }
+
+    #[test]
+    fn a_wrong_type_is_named_by_its_path() {
+        let fault = refusal(r#"[{"type": "cleared"}, {"block_hashes": [1, [2]]}]"#);
+        assert!(
+            fault.starts_with("invalid JSON request body: events[1].block_hashes[1]: invalid type"),
+            "{fault}"
+        );
+        assert!(refusal("7").starts_with("invalid JSON request body: events: invalid type"));
+    }
+
+    #[test]
+    fn the_block_size_may_follow_the_events() {
+        let body = br#"{"events": [{"block_hashes": [1], "token_ids": [7, 8]}], "block_size": 2, "instance_id": "w"}"#;
+        assert_eq!(PostedBatch::decode(body, &Config::default()).unwrap().by_rank[&0].contents.len(), 1);
+    }
+
+    #[test]
+    fn the_ranks_of_a_body_are_bounded() {
+        let events: Vec<_> =
+            (0..=MAX_RANKS).map(|rank| format!(r#"{{"type": "cleared", "dp_rank": {rank}}}"#)).collect();
+        let fault = refusal(&format!("[{}]", events.join(",")));
+        assert_eq!(fault, format!("events[{MAX_RANKS}].dp_rank: a body may name at most {MAX_RANKS} ranks"));
     }
 }

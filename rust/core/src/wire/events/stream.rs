@@ -2,8 +2,7 @@
 
 use super::engine_hashes;
 use super::fields::{Arrays, Fields};
-use crate::config::Config;
-use crate::model::SLICE_BLOCKS;
+use crate::config::{Config, SLICE_BLOCKS};
 use crate::types::event::{
     Attention, Batch, EngineEvent, Event, Medium, PoolAction, PoolEvent, Remove, Skip, Store, Tier, append,
 };
