@@ -7,6 +7,7 @@ from kvconductor._core import Match, Matches, __version__, block_hashes
 from kvconductor.errors import (
     InvalidInputError,
     LimitExceededError,
+    NotRenderableError,
     UnavailableError,
     UnknownInstanceError,
     UnknownModelError,
@@ -24,6 +25,7 @@ __all__ = [
     "LimitExceededError",
     "Match",
     "Matches",
+    "NotRenderableError",
     "Prompt",
     "Registration",
     "Router",

@@ -8,6 +8,7 @@ from kvconductor._core import InvalidInputError, LimitExceededError, UnknownMode
 __all__ = [
     "InvalidInputError",
     "LimitExceededError",
+    "NotRenderableError",
     "UnavailableError",
     "UnknownInstanceError",
     "UnknownModelError",
@@ -25,6 +26,10 @@ class UnavailableError(RuntimeError):
     """The conductor cannot do that now: it is closed or out of reach, or etcd is."""
 
     http_status: ClassVar[int] = 503
+
+
+class NotRenderableError(RuntimeError):
+    """The request may be sound, but only the engine can tell its token ids. The message says why."""
 
 
 def describe_faults(faults: Iterable[Mapping[str, Any]]) -> str:

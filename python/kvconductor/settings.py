@@ -88,6 +88,18 @@ class Settings(BaseModel):
     )
 
     max_body_bytes: _Limit = Field(default=64 * _MIB, description="Largest HTTP request body.")
+    max_buffered_bytes: _Limit = Field(
+        default=256 * _MIB,
+        description="Most bytes of HTTP requests and unread replies held at once; at least max_body_bytes.",
+    )
+    max_connections: _Limit = Field(
+        default=4096, description="Most HTTP connections; fewer if file descriptors are short."
+    )
+    client_timeout_secs: _Seconds = Field(
+        default=30,
+        gt=0,
+        description="How long an HTTP client may take over a request, or leave a reply unread.",
+    )
     max_message_bytes: int = Field(default=64 * _MIB, ge=1, lt=2**31, description="Largest ZMQ message.")
     max_query_tokens: _Limit = _of_index("max_query_tokens", "Most tokens in a query.")
     max_name_bytes: _Limit = _of_index("max_name_bytes", "Longest id, name or URL.")
