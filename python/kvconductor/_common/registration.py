@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Required, Self, TypedDict
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from kvconductor._core import TIER_NAMES
 from kvconductor.errors import InvalidInputError, LimitExceededError, describe_faults
 
 type Tier = Literal["npu", "cpu", "disk"]
@@ -22,11 +23,7 @@ type Role = Literal["worker", "node_pool", "central_pool"]
 type Offload = Literal["auto", "own", "pool"]
 type WorkerKey = tuple[str, int]
 
-_TIER_NAMES = {
-    **dict.fromkeys(("npu", "gpu", "xpu", "hbm", "device"), "npu"),
-    **dict.fromkeys(("cpu", "cpu_pinned", "host", "memory"), "cpu"),
-    **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd"), "disk"),
-}
+# Highest first. A URL under a name that is no tier is taken for the engine's own.
 _STREAM_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
 CENTRAL_BACKENDS = ("mooncake", "memcache")
 _TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
@@ -40,7 +37,7 @@ def url_host(host: str) -> str:
 
 
 def _checked_url(url: str) -> str:
-    """Returns an empty URL too: upstream's client sends those for the tiers that it does not have."""
+    """Returns an empty URL too: MindIE-Motor's client sends those for the tiers that it does not have."""
     if url.startswith("ipc://"):
         path = url.removeprefix("ipc://")
         if not (0 < len(path.encode()) <= _MAX_IPC_PATH_BYTES and path.isprintable()) or path[0] == "*":
@@ -61,6 +58,24 @@ type Name = Annotated[str, Field(min_length=1)]
 type Rank = Annotated[int, Field(ge=0, le=MAX_U32)]
 type _Text = Annotated[str, Field(min_length=0)]
 type _Url = Annotated[_Text, AfterValidator(_checked_url)]
+
+
+class RegisterOptions(TypedDict, total=False):
+    """The keywords of `register`. They are fields of `Registration`, which describes them."""
+
+    model: Required[str]
+    block_size: Required[int]
+    dp_rank: int
+    endpoints: Mapping[str, str] | None
+    endpoint: str | None
+    replay_endpoint: str | None
+    tenant_id: str
+    engine_type: str
+    store_backend: str
+    bind: bool
+    count_copies: bool | None
+    offload: Offload | None
+    restores_all_groups: bool | None
 
 
 class WorkerName(BaseModel):
@@ -112,6 +127,18 @@ class Registration(WorkerName):
     offload: Offload | None = Field(default=None, description="Overrides the setting of this name.")
     restores_all_groups: bool | None = Field(default=None, description="Overrides the setting of this name.")
 
+    @classmethod
+    def from_options(cls, instance_id: str, options: RegisterOptions) -> Self:
+        """Reads the arguments of `register`. A wrong keyword is a TypeError, as in any other call."""
+        if unknown := options.keys() - RegisterOptions.__required_keys__ - RegisterOptions.__optional_keys__:
+            raise TypeError(f"register() got an unexpected keyword argument {min(unknown)!r}")
+        if missing := RegisterOptions.__required_keys__ - options.keys():
+            raise TypeError(f"register() is missing the keyword argument {min(missing)!r}")
+        fields: dict[str, Any] = {"instance_id": instance_id, "dp_rank": 0, "engine_type": "vLLM", **options}
+        if isinstance(endpoints := options.get("endpoints"), Mapping | None):
+            fields["endpoints"] = dict(endpoints or {})
+        return cls.parse(fields)
+
     def body(self) -> dict[str, Any]:
         """What `parse` and `POST /register` read."""
         return self.model_dump(by_alias=True, exclude_none=True)
@@ -121,7 +148,7 @@ class Registration(WorkerName):
     def _name_tiers(cls, endpoints: dict[str, str]) -> dict[str, str]:
         by_tier: dict[str, str] = {}
         for medium, url in endpoints.items():
-            tier = _TIER_NAMES.get(medium.lower(), "unknown")
+            tier = TIER_NAMES.get(medium.lower(), "unknown")
             if url and by_tier.setdefault(tier, url) != url:
                 raise ValueError(f"two URLs are given for the tier {tier}")
         return by_tier

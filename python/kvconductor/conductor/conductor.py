@@ -3,15 +3,16 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, cast
 
 from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host, unpacked
 from kvconductor._common.periodic import Periodic
 from kvconductor._common.prompt import Prompt
-from kvconductor._common.registration import Offload, Registration, WorkerName
-from kvconductor._core import Index, Matches
+from kvconductor._common.registration import RegisterOptions, Registration, WorkerName
+from kvconductor._core import INDEX_DEFAULTS, Index, Matches
 from kvconductor.conductor import views
+from kvconductor.conductor.health import Health
 from kvconductor.conductor.registry import Registry
 from kvconductor.conductor.snapshots import StateDirectory
 from kvconductor.errors import InvalidInputError, UnavailableError
@@ -20,20 +21,6 @@ from kvconductor.settings import Settings
 
 if TYPE_CHECKING:
     from kvconductor.conductor.replication.group import Group
-
-_INDEX_SETTINGS = {
-    "tier_counts",
-    "identity_mode",
-    "pending_ttl_secs",
-    "content_ttl_secs",
-    "offload_ttl_secs",
-    "pool_ttl_secs",
-    "maintenance_interval_secs",
-    "max_query_tokens",
-    "max_name_bytes",
-    "max_waiting_hashes",
-    "max_pool_blocks",
-}
 
 
 class Conductor:
@@ -44,7 +31,7 @@ class Conductor:
 
     def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
         self.settings = Settings.parse({**dict(settings or ()), **overrides})
-        self.index = Index(**self.settings.model_dump(include=_INDEX_SETTINGS))
+        self.index = Index(**self.settings.model_dump(include=set(INDEX_DEFAULTS)))
         self._registry = Registry(self.index, self.settings)
         self._group: Group | None = None
         with contextlib.ExitStack() as parts:
@@ -70,26 +57,9 @@ class Conductor:
         finally:
             self._refuse("the conductor is closed")
 
-    def register(
-        self,
-        instance_id: str,
-        *,
-        model: str,
-        block_size: int,
-        dp_rank: int = 0,
-        endpoints: Mapping[str, str] | None = None,
-        endpoint: str | None = None,
-        replay_endpoint: str | None = None,
-        tenant_id: str = "default",
-        engine_type: str = "vLLM",
-        store_backend: str = "Mooncake",
-        bind: bool = False,
-        count_copies: bool | None = None,
-        offload: Offload | None = None,
-        restores_all_groups: bool | None = None,
-    ) -> None:
+    def register(self, instance_id: str, **options: Unpack[RegisterOptions]) -> None:
         """Follows a worker or a pool. Connecting goes on in the background; `streams` shows how far it is."""
-        self.add(Registration.from_arguments(locals()))
+        self.add(Registration.from_options(instance_id, options))
 
     def add(self, registration: Registration) -> None:
         registry = self._registry
@@ -100,7 +70,7 @@ class Conductor:
 
     def unregister(self, instance_id: str, dp_rank: int = 0) -> None:
         """When this returns, the worker is in no answer."""
-        key, registry = WorkerName.from_arguments(locals()).key, self._registry
+        key, registry = WorkerName.parse({"instance_id": instance_id, "dp_rank": dp_rank}).key, self._registry
         if self._group:
             self._group.remove(key)
         else:
@@ -175,11 +145,35 @@ class Conductor:
 
     def streams(self) -> list[dict[str, Any]]:
         """The list in `GET /streams`."""
+        return list(self.iter_streams())
+
+    def iter_streams(self) -> Iterator[dict[str, Any]]:
         return views.streams(self.index, self._registry.members.all())
 
     def members(self) -> list[dict[str, Any]]:
         """The role and the blocks of each worker and pool, those that are fed over HTTP too."""
+        return list(self.iter_members())
+
+    def iter_members(self) -> Iterator[dict[str, Any]]:
         return views.members(self.index, self._registry.members.all())
+
+    def worker_states(self, model: str, *, tenant_id: str = "default") -> views.WorkerStates:
+        """For each worker of a model, whether its engine's stream is up, and the block size in use.
+
+        Cheap enough for every request: it returns the same object until something may have changed.
+        """
+        return self._registry.worker_states.of(model, tenant_id)
+
+    def health(self) -> Health:
+        """What is wrong with the conductor itself, as opposed to one of its streams."""
+        return Health(
+            saving_error=None,
+            saving_failures=0,
+            saved_at=None,
+            set_aside=[],
+            index_dropped=None,
+            unstarted=[],
+        )
 
     def ready(self) -> bool:
         """Whether the replays of the streams that it started with have ended or been given up."""

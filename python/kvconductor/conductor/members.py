@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvconductor._common.registration import Registration, Tier
+from kvconductor._common.registration import Registration, Role, Tier
 from kvconductor._core import EventBatch
 from kvconductor.errors import LimitExceededError, UnknownInstanceError
 from kvconductor.streams.stream import Stream
@@ -18,6 +18,14 @@ class Member:
     implicit: bool = False  # only `POST /events` has named it
     restored: bool = False  # and not registered again since
     streams: dict[Stream, Tier] = field(default_factory=dict)  # complete before the member is listed
+    role: Role = field(init=False)  # as registered
+
+    def __post_init__(self) -> None:
+        self.role = self.registration.role
+
+    @property
+    def model(self) -> tuple[str, str]:
+        return self.registration.model, self.registration.tenant_id
 
     @property
     def slot(self) -> _Slot:
@@ -31,6 +39,7 @@ class Members:
         self._max_streams = max_streams
         self._weight = 0
         self._instances: dict[str, dict[_Slot, Member]] = {}
+        self._models: dict[tuple[str, str], dict[Member, None]] = {}  # ordered sets, by model and tenant
 
     def all(self) -> list[Member]:
         return [member for slots in self._instances.copy().values() for member in slots.copy().values()]
@@ -44,13 +53,12 @@ class Members:
     def implicit(self, registration: Registration) -> Member | None:
         return self._instances.get(registration.instance_id, {}).get(_full_slot(registration))
 
+    def of_model(self, model: str, tenant_id: str) -> list[Member]:
+        return list(self._models.get((model, tenant_id), {}).copy())
+
     def block_size_of(self, model: str, tenant_id: str) -> int | None:
         """As one of the model's members has registered it."""
-        for slots in self._instances.copy().values():
-            for member in slots.copy().values():
-                if (member.registration.model, member.registration.tenant_id) == (model, tenant_id):
-                    return member.registration.block_size
-        return None
+        return next((member.registration.block_size for member in self.of_model(model, tenant_id)), None)
 
     def check_room(self, *added: Registration, replacing: Member | None = None) -> None:
         more = sum(map(_weight, added)) - (_weight(replacing.registration) if replacing else 0)
@@ -60,19 +68,26 @@ class Members:
     def put(self, member: Member) -> None:
         """In place of whoever has its slot."""
         slots = self._instances.setdefault(member.registration.instance_id, {})
-        if member.slot in slots:
-            self._weight -= _weight(slots[member.slot].registration)
-        slots[member.slot] = member
+        old, slots[member.slot] = slots.get(member.slot), member
         self._weight += _weight(member.registration)
+        self._models.setdefault(member.model, {})[member] = None
+        if old:
+            self._uncount(old)
 
     def discard(self, member: Member) -> None:
         instance_id = member.registration.instance_id
         slots = self._instances.get(instance_id, {})
         if slots.get(member.slot) is member:
             del slots[member.slot]
-            self._weight -= _weight(member.registration)
+            self._uncount(member)
             if not slots:
                 del self._instances[instance_id]
+
+    def _uncount(self, member: Member) -> None:
+        self._weight -= _weight(member.registration)
+        del self._models[member.model][member]
+        if not self._models[member.model]:
+            del self._models[member.model]
 
     def addressed_by(self, batch: EventBatch) -> tuple[dict[int, int], list[Registration]]:
         """The member number for each rank of the batch, and the implicit workers that it still needs."""

@@ -8,6 +8,7 @@ from kvconductor._core import EventBatch, Index, SnapshotError
 from kvconductor.conductor.members import Member, Members
 from kvconductor.conductor.readiness import Readiness
 from kvconductor.conductor.snapshots import SavedMember, SavedMembers, SavedStream
+from kvconductor.conductor.views import WorkerStatesCache
 from kvconductor.errors import InvalidInputError, UnknownInstanceError
 from kvconductor.settings import Settings
 from kvconductor.streams.intake import Intake
@@ -29,7 +30,8 @@ class Registry:
         self.readiness = Readiness(self.members)
         self._index = index
         self._settings = settings
-        self._intake = Intake(index)
+        self.worker_states = WorkerStatesCache(index, self.members)
+        self._intake = Intake(index, self.worker_states.invalidate)
         self.loop = Loop(self._intake.end_round)
         self._sockets = Sockets(self.loop, settings)
         self._replays = Replays(self._sockets)
@@ -63,6 +65,7 @@ class Registry:
         self._list(member)
         if old:
             self.members.discard(old)
+            self.worker_states.invalidate()
         for link in set(old_links) - set(links.values()):
             link.close()
         if twin := self.members.implicit(registration):
@@ -212,6 +215,7 @@ class Registry:
             ),
         )
         self.members.put(member)
+        self.worker_states.invalidate()
 
     def _drop_blocks(self, member: Member) -> None:
         for stream in member.streams:
@@ -220,6 +224,7 @@ class Registry:
 
     def _remove(self, member: Member) -> None:
         self.members.discard(member)
+        self.worker_states.invalidate()
         self._drop_blocks(member)
         for stream in member.streams:
             stream.link.close()

@@ -1,5 +1,6 @@
 """Hands the batches of a round to the core in one call."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from kvconductor._core import Index
@@ -17,7 +18,8 @@ class Source(Protocol):
 
 
 class Intake:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, on_state_change: Callable[[], None]) -> None:
+        self.on_state_change = on_state_change
         self.index = index
         self.notices = Notices()
         self.changed: dict[int, Source] = {}  # by number

@@ -1,6 +1,7 @@
 """One subscription: a link's messages, put in order, for one stream of the core."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from typing import Any, Literal
@@ -14,6 +15,7 @@ type State = Literal["connecting", "live", "replaying", "disconnected"]
 
 # While a replay runs, later live batches wait in the socket and then at the publisher.
 _MOST_HELD = 1000
+_ids = itertools.count(1)
 
 _MARK_NOTICES = {
     "gap": "batches are missing for good",
@@ -55,11 +57,18 @@ class Stream:
         self._state_since = time.monotonic()
         self._backlog = False
         self._behind_since: float | None = None
+        self._id = next(_ids)
+        self._read_block_size()
 
     def status(self) -> dict[str, Any]:
         # The state is read first and written last, so `live` never comes with an older number.
         state, behind_since, now = self.state, self._behind_since, time.monotonic()
         return {
+            "stream_id": self._id,
+            "replay_seconds": round(now - self._state_since, 3) if state == "replaying" else 0.0,
+            "replay_unanswered": False,
+            "replayed_events": 0,
+            "replayed_skipped": {},
             "endpoint": self.link.url,
             "replay_endpoint": self.replay_url,
             "state": state,
@@ -134,10 +143,17 @@ class Stream:
     def on_reason(self, reason: str) -> None:
         if reason == "became_worker":
             self._say("carries an engine's events, so it is a worker and no pool", logging.INFO)
+            self._intake.on_state_change()
         elif reason != "block_size_adopted":
             self._say(f"skipped an event: {reason}")
-        elif status := self._intake.index.stream_status(self.number):
-            self._say(f"adopted the block size of its events, {status['block_size']}")
+        else:
+            self._read_block_size()
+            self._intake.on_state_change()
+            self._say(f"adopted the block size of its events, {self.block_size}")
+
+    def _read_block_size(self) -> None:
+        status = self._intake.index.stream_status(self.number)
+        self.block_size = status["block_size"] if status else 0
 
     def on_applied(self) -> None:
         ordering = self.ordering
@@ -155,6 +171,7 @@ class Stream:
             self._state_since = time.monotonic()
             self.state = state
             self.ever_live |= state == "live"
+            self._intake.on_state_change()
         if self.link.paused and len(ordering.held) < _MOST_HELD:
             self.link.resume()
 

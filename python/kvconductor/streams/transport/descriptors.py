@@ -16,6 +16,13 @@ def spare() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_SPARE)
 
 
+def for_connections(max_streams: int) -> int:
+    """How many HTTP connections may be open, without taking what streams, replays and snapshots need."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(hard - PER_STREAM * max_streams, spare()) - spare() // 2
+
+
 def make_room(*, new_streams: int, streams: int, unconnected: int, open_descriptor: int) -> None:
     """Raises the soft limit if it is too low, and refuses if the hard one is."""
     taken = max(_lowest_free(open_descriptor) + _PER_CONNECTION * unconnected, PER_STREAM * streams)
