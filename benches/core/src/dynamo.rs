@@ -14,12 +14,12 @@ use dynamo_kv_router::protocols::{
 use dynamo_kv_router::{ConcurrentRadixTreeCompressed, LocalBlockHash, RouterEvent, SyncIndexer};
 
 use crate::clock::ThreadClock;
-use crate::replay::Index;
+use crate::replay::Contender;
 use crate::workload::{Step, content, digest};
 
 pub struct Dynamo(Arc<ConcurrentRadixTreeCompressed>);
 
-impl Index for Dynamo {
+impl Contender for Dynamo {
     type Content = LocalBlockHash;
     type Event = WorkerTask;
     type Writer = (flume::Sender<WorkerTask>, ThreadClock);

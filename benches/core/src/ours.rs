@@ -1,4 +1,4 @@
-//! kvconductor's core, with the upkeep that a server runs once a second done once a round.
+//! kvconductor's core, with the maintenance that a server runs once a second done once a round.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use kvconductor_core::{
 };
 
 use crate::clock::ThreadClock;
-use crate::replay::Index;
+use crate::replay::Contender;
 use crate::workload::{Step, content, digest};
 
 const MODEL: &str = "model";
@@ -19,7 +19,7 @@ pub struct Ours {
     block_size: u32,
 }
 
-impl Index for Ours {
+impl Contender for Ours {
     type Content = ContentHash;
     type Event = (StreamId, Batch);
     type Writer = Time;
@@ -27,7 +27,7 @@ impl Index for Ours {
     fn new(workers: usize, block_size: u32) -> Self {
         let index = Index::new(Config::default());
         let add_worker = |rank| {
-            let (instance, model, tenant) = ("index".into(), MODEL.into(), DEFAULT_TENANT.into());
+            let (instance, model, tenant) = ("fleet".into(), MODEL.into(), DEFAULT_TENANT.into());
             let spec = MemberSpec { instance, rank, model, tenant, block_size, role: MemberRole::Worker };
             index.add_stream(
                 index.add_member(spec).expect("a valid worker"),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::clock::ThreadClock;
 use crate::workload::{Step, Workload, content};
 
-pub trait Index: Sync {
+pub trait Contender: Sync {
     type Content;
     type Event;
     /// What a thread keeps for the workers whose events it applies.
@@ -31,7 +31,7 @@ pub struct Cost {
 }
 
 /// In each round the threads share out the lookups, and then the workers. So every answer is determined.
-pub fn replay<I: Index>(workload: &Workload, threads: usize) -> Cost {
+pub fn replay<I: Contender>(workload: &Workload, threads: usize) -> Cost {
     let index = &I::new(workload.workers, workload.block_size);
     let together = &Barrier::new(threads);
     std::thread::scope(|scope| {
@@ -47,7 +47,7 @@ pub fn replay<I: Index>(workload: &Workload, threads: usize) -> Cost {
     })
 }
 
-fn replay_share<I: Index>(
+fn replay_share<I: Contender>(
     index: &I,
     workload: &Workload,
     together: &Barrier,

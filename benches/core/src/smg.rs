@@ -5,7 +5,7 @@ use std::time::Duration;
 use kv_index::{ChainBlockMap, ChainIndex, ContentHash, SequenceHash, StoredBlock};
 
 use crate::clock::ThreadClock;
-use crate::replay::Index;
+use crate::replay::Contender;
 use crate::workload::{Step, content, digest};
 
 pub struct Smg {
@@ -20,7 +20,7 @@ pub struct Event {
     stored: Vec<StoredBlock>,
 }
 
-impl Index for Smg {
+impl Contender for Smg {
     type Content = ContentHash;
     type Event = Event;
     type Writer = Vec<ChainBlockMap>;
