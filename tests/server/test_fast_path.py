@@ -1,203 +1,110 @@
-"""The shortcut for queries keeps every rule of HTTP that uvicorn keeps."""
+"""Our connections and the query shortcut reply as the application does on plain uvicorn."""
 
 import json
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import random
+import struct
 
+import msgpack
 import pytest
+import uvicorn
 
-from kvconductor.server.fast_path import MAX_HEAD_BYTES
+from kvconductor import Conductor, block_hashes
+from kvconductor.server import Limits, create_app, listen
 from kvconductor.server.runner import create_server
-from tests.server.wire import (
-    MAX_BODY_BYTES,
-    RawConnection,
-    ask,
-    head,
-    longest,
-    query,
-    registration,
-    request,
-    store,
-)
-from tests.support import A, B, C, X, wait_until
+from tests.server.wire import RawConnection, in_thread, query, request, store
+from tests.support import A, B, X
 
-LONG_TAIL = X * 100_000
+LIMITS = Limits(max_connections=9, max_body_bytes=1 << 20, max_buffered_bytes=1 << 20, client_timeout_secs=60)
+TOKEN = "Authorization: Bearer sesame"
 
 
-@pytest.fixture
-def connection(server, http):
-    with RawConnection(server.port) as connection:
-        yield connection
+@pytest.fixture(scope="module", params=[{"token": "sesame"}, {"identity_mode": "legacy"}], ids=str)
+def ports(request):
+    """Of our server and of plain uvicorn, before one conductor."""
+    with Conductor(max_query_tokens=64, **request.param) as conductor:
+        conductor.register("w1", model="m", block_size=4)
+        conductor.apply_events("w1", store("w1", A + B)["events"])
+        plain = uvicorn.Config(
+            create_app(conductor), http="httptools", log_config=None, server_header=False, date_header=False
+        )
+        first, second = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
+        with (
+            in_thread(create_server(conductor, first, LIMITS), first) as ours,
+            in_thread(uvicorn.Server(plain), second) as theirs,
+        ):
+            yield ours, theirs
 
 
-def matched(connection):
-    status, body = connection.reply()
-    assert status == 200, body
-    return longest(body)
+def random_request(rng):
+    def mostly(usual, *others):
+        return usual if rng.random() < 0.8 else rng.choice(others)
+
+    tokens, model = mostly(A + B, A, X, [], A * 20), mostly("m", "other")
+    route, field, words, code = rng.choice(
+        [
+            ("/query", "token_ids", tokens, "I"),
+            ("/query_by_hash", "block_hashes", block_hashes(tokens, 4), "Q"),
+        ]
+    )
+    content_type, body = rng.choice(
+        [
+            ("application/json", json.dumps({"model": model, field: words}).encode()),
+            ("application/msgpack", msgpack.packb({"model": model, field: words})),
+            ("application/octet-stream", struct.pack(f"<{len(words)}{code}", *words)),
+        ]
+    )
+    body = mostly(body, b"", body[:-1])
+    path = mostly(route, route + "/", route.upper(), route.replace("q", "%71"), f"http://127.0.0.1{route}")
+    target = path + mostly(f"?model={model}", "", "?", f"?model={model}#end", f"?model={model}&predict=true")
+    version = mostly("1.1", "1.0")
+    in_chunks = version == "1.1" and mostly(False, True)
+    headers = [
+        *mostly(["Host: 127.0.0.1"], [], ["Host: a", "host: b"], ["Host:"]),
+        *mostly([TOKEN], [], [TOKEN + "!"], [TOKEN + " \t"], [TOKEN, "Authorization: no"]),
+        *mostly([f"Content-Type: {content_type}"], [], ["CONTENT-TYPE: x", f"content-type:{content_type} "]),
+        *mostly(
+            [], ["Accept: application/msgpack"], ["Origin: http://127.0.0.1"], ["Origin: http://a.invalid"]
+        ),
+        *mostly(
+            [], ["Connection: close"], ["Connection: Keep-Alive"], ["Connection: TE, Close"], ["Upgrade: x"]
+        ),
+        "Transfer-Encoding: chunked" if in_chunks else f"Content-Length: {len(body)}",
+    ]
+    if in_chunks:
+        body = b"".join(b"%x;note\r\n%b\r\n" % (len(part), part) for part in (body[:3], body[3:]) if part)
+        body += b"0\r\n\r\n"
+    line = f"{mostly('POST', 'GET', 'PUT')} {target} HTTP/{version}"
+    return mostly(b"", b"\r\n") + "\r\n".join([line, *headers, "", ""]).encode() + body
 
 
-def test_pipelined_requests_are_answered_in_order_and_see_each_other(connection):
-    events = request(store("w1", A + B + C), line="POST /events HTTP/1.1")
-    connection.send(request(query(A)) + request(query(A + B + C)) + events + request(query(A + B + C)))
-    assert [matched(connection), matched(connection)] == [4, 8]
-    assert connection.reply() == (200, {"status": "ok", "events_applied": 1})
-    assert matched(connection) == 12
-    connection.send(request(query(A)))
-    assert matched(connection) == 4
+def outcome(port, message):
+    """The reply, and the next one if the connection stays open."""
+    with RawConnection(port) as connection:
+        connection.send(message)
+        status, body = connection.reply()
+        headers = dict(connection.headers)
+        if headers.get("connection") != "close":
+            connection.send(request(query(A), TOKEN))
+            return status, headers, body, connection.reply()
+        assert connection.is_closed_by_server()
+        # uvicorn words this one in plain text.
+        return (status,) if status == 400 and "HTTP" in str(body) else (status, headers, body)
 
 
-def test_a_long_body_ends_exactly_where_the_next_request_begins(connection):
-    long = request(query(A + B + LONG_TAIL))
-    connection.send(long + long + request(query(A)) + head(line="GET /health HTTP/1.1"))
-    assert [matched(connection) for _ in range(3)] == [8, 8, 4]
-    assert connection.reply() == (200, b"OK")
+def test_random_requests_get_the_same_replies(ports):
+    rng, statuses = random.Random(11), set()
+    for _ in range(600):
+        message = random_request(rng)
+        ours, theirs = (outcome(port, message) for port in ports)
+        assert ours == theirs, message
+        statuses.add(ours[0])
+    assert statuses >= {200, 400, 403, 404, 405, 413}
 
 
-def test_a_request_may_be_cut_anywhere(connection, http):
-    whole = request(query(A + B))
-    for cut in range(1, len(whole)):
-        connection.send(whole[:cut])
-        http.get("/health")  # the server has now read the first part
-        connection.send(whole[cut:])
-        assert matched(connection) == 8
-
-
-def test_a_client_that_reads_slowly_gets_every_reply(connection, http):
-    count = 1000
-    for number in range(50):  # each makes every reply longer, until the sockets' buffers are full
-        http.post("/register", json=registration(f"{number:01000}"))
-    with ThreadPoolExecutor(1) as sender:
-        sent = sender.submit(connection.send, (request(query(A)) + request(query(A + B))) * (count // 2))
-        assert [matched(connection) for _ in range(count)] == [4, 8] * (count // 2)
-        sent.result()
-
-
-def test_chunked_body(connection):
-    body = json.dumps(query(A + B)).encode()
-    chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (body[:9], body[9:], b""))
-    connection.send(head("Transfer-Encoding: chunked") + chunks)
-    assert matched(connection) == 8
-    assert connection.headers["x-kv-identity-protocol"] == "1"
-
-
-def test_expect_continue(connection):
-    first, _, body = request(query(A + B), "Expect: 100-continue").partition(b"\r\n\r\n")
-    connection.send(first + b"\r\n\r\n")
-    assert connection.reply()[0] == 100
-    connection.send(body)
-    assert matched(connection) == 8
-
-
-@pytest.mark.parametrize("tail", [[], LONG_TAIL], ids=["short", "long"])
-@pytest.mark.parametrize(
-    ("version", "headers"), [("1.1", ["Connection: close"]), ("1.0", []), ("1.0", ["Connection: keep-alive"])]
-)
-def test_closes_after_a_last_request(connection, version, headers, tail):
-    connection.send(request(query(A + tail), *headers, line=f"POST /query HTTP/{version}"))
-    assert matched(connection) == 4
-    assert connection.headers["connection"] == "close"
-    assert connection.is_closed_by_server()
-
-
-@pytest.mark.parametrize("before", [b"", request(query(A))], ids=["first", "second"])
-@pytest.mark.parametrize(
-    "nonsense",
-    [
-        b"\x16\x03\x01 hello",
-        head("Content-Length: x"),
-        head("Content-Length: 1", "Transfer-Encoding: chunked"),
-    ],
-)
-def test_what_is_not_http_is_refused(connection, before, nonsense):
-    connection.send(before + nonsense)
-    if before:
-        assert matched(connection) == 4
-    assert connection.reply() == (400, {"error": "the request is not valid HTTP/1.1"})
-    assert connection.is_closed_by_server()
-
-
-def test_endless_headers_are_refused(connection):
-    connection.send(b"POST /query HTTP/1.1\r\nX: ")
-    with pytest.raises(ConnectionError):  # noqa: PT012 (one of the sends fails)
-        for _ in range(64):
-            connection.send(b"x" * MAX_HEAD_BYTES)
-    assert connection.reply()[0] == 431
-
-
-def test_a_client_that_leaves_mid_body_harms_nobody(server, http):
-    for line in ("POST /query HTTP/1.1", "POST /events HTTP/1.1"):
-        with RawConnection(server.port) as connection:
-            connection.send(request(query(A + B), line=line)[:-5])
-    assert ask(http, A + B) == 8
-    assert "Traceback" not in server.log()
-
-
-def test_silent_connections_are_closed_and_busy_ones_kept(conductor):
-    conductor.register("w1", model="m", block_size=4)
-    server = create_server(conductor, keep_alive_secs=1)
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(2) as threads:
-        port = listener.getsockname()[1]
-        threads.submit(server.run, [listener])
-        try:
-            with RawConnection(port) as mute, RawConnection(port) as idle, RawConnection(port) as stalled:
-                idle.send(request(query(A)))
-                assert matched(idle) == 0
-                stalled.send(request(query(A))[:-1])
-                closed = threads.submit(lambda: all(c.is_closed_by_server() for c in (mute, idle, stalled)))
-                with RawConnection(port) as busy:
-                    # The application's reply starts a timer, which queries must stop.
-                    busy.send(request(query(A)) + head(line="GET /health HTTP/1.1"))
-                    assert [busy.reply()[0] for _ in range(2)] == [200, 200]
-
-                    def ask_until_done():
-                        was_done = closed.done()
-                        busy.send(request(query(A)))
-                        return matched(busy) == 0 and was_done
-
-                    wait_until(ask_until_done)
-                assert closed.result()
-        finally:
-            server.should_exit = True
-
-
-def test_a_head_that_differs_from_the_usual_one_is_read_anew(connection):
-    usual = request(query(A + B))
-    for other, status in [
-        (usual.replace(b"/query", b"/guery"), 404),
-        (usual.replace(b"application/json", b"application/msgpack"), 400),
-        (request(query(A + B), "Origin: http://example.invalid"), 403),
-        (head("Content-Type: application/json", "Content-Length: 0"), 400),
-        (head("Content-Type: application/json", f"Content-Length: {MAX_BODY_BYTES + 1}"), 413),
-    ]:
-        for _ in range(2):
-            connection.send(usual)
-            assert matched(connection) == 8
-        connection.send(other)
-        assert connection.reply()[0] == status
-
-
-@pytest.mark.parametrize("length", ["", "+1", "1_0", "1 1", "9" * 30, "1\r\nContent-Length: 1"])
-def test_the_usual_head_with_a_bad_length_is_refused(connection, length):
-    connection.send(request(query(A)))
-    assert matched(connection) == 4
-    connection.send(head("Content-Type: application/json", f"Content-Length: {length}") + b"{}" * 8)
-    assert connection.reply() == (400, {"error": "the request is not valid HTTP/1.1"})
-
-
-def test_a_body_that_looks_like_the_usual_request_stays_a_body(connection, http):
-    usual = request(query(A))
-    for line in ("POST /query HTTP/1.1", "POST /events HTTP/1.1"):
-        connection.send(usual)
-        assert matched(connection) == 4
-        connection.send(head("Content-Type: application/json", f"Content-Length: {len(usual)}", line=line))
-        http.get("/health")  # the server has now read the head
-        connection.send(usual)
-        assert connection.reply()[0] == 400
-
-
-def test_a_header_that_looks_like_the_usual_request_stays_a_header(connection):
-    usual = request(query(A))
-    connection.send(usual + b"GET /health HTTP/1.1\r\nX-Note: ")
-    assert matched(connection) == 4
-    connection.send(usual)
-    assert connection.reply() == (200, b"OK")
+def test_only_an_answer_promises_that_identities_are_honoured(http):
+    replies = [http.post("/query", json=body) for body in (query(A), {}, query(A, model="other"))]
+    assert [(each.status_code, each.headers.get("x-kv-identity-protocol")) for each in replies] == [
+        (200, "1"),
+        (400, None),
+        (404, None),
+    ]

@@ -1,12 +1,15 @@
 """Request bodies, and HTTP written by hand for what a library will not send."""
 
+import contextlib
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from http.client import parse_headers
 
 from prometheus_client.parser import text_string_to_metric_families
 
 MAX_BODY_BYTES = 16 << 20
+JSON = "Content-Type: application/json"
 
 
 def registration(instance_id="w1", **fields):
@@ -57,32 +60,51 @@ def head(*headers, line="POST /query HTTP/1.1"):
 
 def request(body, *headers, line="POST /query HTTP/1.1"):
     content = json.dumps(body).encode()
-    return (
-        head("Content-Type: application/json", f"Content-Length: {len(content)}", *headers, line=line)
-        + content
-    )
+    return head(JSON, f"Content-Length: {len(content)}", *headers, line=line) + content
+
+
+def chunked(body, *headers, line="POST /query HTTP/1.1"):
+    """`request`, in chunks that hold what looks like the end of a request."""
+    content = json.dumps(body).encode()
+    parts = (content[:1], b"\r\n\r\n", content[1:], b"")
+    chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in parts)
+    return head(JSON, "Transfer-Encoding: chunked", *headers, line=line) + chunks
+
+
+@contextlib.contextmanager
+def in_thread(server, listener):
+    """Runs a uvicorn server in this process, and gives its port."""
+    with listener, ThreadPoolExecutor(1) as thread:
+        port, running = listener.getsockname()[1], thread.submit(server.run, [listener])
+        try:
+            yield port
+        finally:
+            server.should_exit = True
+        running.result()
 
 
 class RawConnection:
     def __init__(self, port):
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=20)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._file = self._socket.makefile("rb")
-        self.send = self._socket.sendall
+        self.socket = socket.create_connection(("127.0.0.1", port), timeout=20)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._file = self.socket.makefile("rb")
+        self.send = self.socket.sendall
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self._file.close()
-        self._socket.close()
+        self.socket.close()
 
     def reply(self):
         """The status and the JSON body."""
         status = int(self._file.readline().split()[1])
         self.headers = parse_headers(self._file)
         body = self._file.read(int(self.headers.get("content-length", 0)))
-        return status, json.loads(body) if body.startswith(b"{") else body
+        return status, json.loads(body) if body.startswith(b"{") and self.headers[
+            "content-type"
+        ] == "application/json" else body
 
     def is_closed_by_server(self):
         return self._file.read(1) == b""

@@ -15,6 +15,8 @@ from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.conductor import Conductor
 from kvconductor.errors import UnavailableError
 from kvconductor.server.access import Guard
+from kvconductor.server.extension import Extension
+from kvconductor.server.fast_path import answer_headers
 from kvconductor.server.metrics import Metrics
 from kvconductor.server.openapi import describe
 from kvconductor.server.refusals import install_refusals
@@ -25,8 +27,10 @@ from kvconductor.server.status.report import build_report
 _OK = {"status": "ok"}
 
 
-def create_app(conductor: Conductor) -> FastAPI:
+def create_app(conductor: Conductor, extension: Extension | None = None) -> FastAPI:
     history, metrics = History(conductor.index), Metrics(conductor)
+    if extension:
+        metrics.registry.register(extension)
 
     @contextlib.asynccontextmanager
     async def keep_history(_: FastAPI) -> AsyncIterator[None]:
@@ -45,14 +49,14 @@ def create_app(conductor: Conductor) -> FastAPI:
     )
     _add_queries(app.router, conductor)
     _add_changes(app.router, conductor, metrics)
-    _add_views(app.router, conductor, history, metrics)
+    _add_views(app.router, conductor, history, metrics, extension)
     _add_pages(app)
     install_refusals(app, Guard(conductor.settings))
     return app
 
 
 def _add_queries(routes: APIRouter, conductor: Conductor) -> None:
-    """Most queries never get here: see `QueryProtocol`."""
+    """On our own port `fast_path` answers these first, and must give the same replies."""
 
     async def answer(request: Request, *, by_hash: bool) -> Response:
         headers = dict(request.scope["headers"])
@@ -63,7 +67,8 @@ def _add_queries(routes: APIRouter, conductor: Conductor) -> None:
             request.scope["query_string"],
             headers.get(b"accept", b""),
         )
-        return Response(body, status, media_type=content_type.decode())
+        extra = answer_headers(conductor.settings) if status == 200 else None
+        return Response(body, status, extra, media_type=content_type.decode())
 
     @routes.post("/query")
     async def query(request: Request) -> Response:
@@ -98,7 +103,9 @@ def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> N
         return JSONResponse(_OK | {"events_applied": applied})
 
 
-def _add_views(routes: APIRouter, conductor: Conductor, history: History, metrics: Metrics) -> None:
+def _add_views(
+    routes: APIRouter, conductor: Conductor, history: History, metrics: Metrics, extension: Extension | None
+) -> None:
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health")
     async def health() -> Response:
@@ -126,7 +133,7 @@ def _add_views(routes: APIRouter, conductor: Conductor, history: History, metric
     @routes.get("/status")
     def status() -> Response:
         """What the status page shows: blocks, streams, recent queries, and findings with their remedies."""
-        return JSONResponse(build_report(conductor, history))
+        return JSONResponse(build_report(conductor, history, extension))
 
     @routes.get("/metrics", name="metrics")
     def scrape() -> Response:

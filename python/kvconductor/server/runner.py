@@ -1,37 +1,39 @@
-"""Runs a conductor behind uvicorn until a signal stops it."""
+"""Runs a conductor behind its port until a signal stops it."""
 
-import functools
+import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
-from typing import Any
+from collections.abc import Callable
 
-import uvicorn
+import uvloop
 from starlette.types import ASGIApp
 
 from kvconductor.conductor import Conductor
-from kvconductor.errors import InvalidInputError, UnavailableError
-from kvconductor.server.access import Guard, is_loopback
+from kvconductor.server.access import is_loopback
 from kvconductor.server.app import create_app
-from kvconductor.server.fast_path import QueryProtocol, Shortcut
+from kvconductor.server.extension import Extension
+from kvconductor.server.fast_path import FastPath
 from kvconductor.server.starting import answer_while_starting, standing_in
+from kvconductor.server.transport.connection import Connection
+from kvconductor.server.transport.limits import Limits
+from kvconductor.server.transport.server import HttpServer, listen
 from kvconductor.settings import Settings
+from kvconductor.streams.transport import descriptors
 
 log = logging.getLogger(__name__)
 
-# Above the 60 s of common load balancers, so that they close an idle connection before we do.
-KEEP_ALIVE_SECS = 75
-# Leaves time to save within the 30 s that Kubernetes grants.
-_GRACE_SECS = 15
-# The longest that a query waits for a thread that builds /metrics. Python's default is 5 ms.
+# How long a query waits for Python's lock while another thread builds /metrics. The default is 5 ms.
 _SWITCH_INTERVAL_SECS = 0.0002
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, extend: Callable[[Conductor], Extension] | None = None) -> None:
     """Prints the address on standard output, and returns after SIGTERM or SIGINT."""
-    with _listen(settings.host, settings.port) as listener:
+    limits = _claim_limits(settings)
+    with listen(settings.host, settings.port) as listener:
         settings = settings.model_copy(update={"port": listener.getsockname()[1]})
         if settings.token is None and not is_loopback(settings.host):
             log.warning(
@@ -39,74 +41,66 @@ def run(settings: Settings) -> None:
                 "and make the conductor open connections; set KVCONDUCTOR_TOKEN",
                 settings.host,
             )
-        with standing_in(_config(settings, answer_while_starting, lifespan="off"), listener):
+        with listener.dup() as copy, standing_in(_server(answer_while_starting, copy, limits, settings)):
             conductor = Conductor(settings)
         with conductor:
-            server = create_server(conductor)
-            # uvicorn raises its signal again when it has stopped, which must not end us before we save.
+            extension = extend(conductor) if extend else None
+            server = create_server(conductor, listener, limits, extension)
+            first_to_stop = extension.server if extension else server
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, server.handle_exit)
+                signal.signal(number, first_to_stop.handle_exit)
             sys.setswitchinterval(_SWITCH_INTERVAL_SECS)
             gc.freeze()  # or a full collection walks every imported module, in the middle of a query
             print(f"listening on {settings.url_at(settings.host)}", flush=True)
-            server.run([listener])
+            uvloop.run(_serve_both(extension.server, server) if extension else server.serve())
 
 
-def create_server(conductor: Conductor, keep_alive_secs: int = KEEP_ALIVE_SECS) -> uvicorn.Server:
-    settings = conductor.settings
-    # The header promises that adapters and salts were taken into account.
-    headers = [("x-kv-identity-protocol", "1")] if settings.identity_mode == "v1" else []
-    header_lines = "".join(f"{name}: {value}\r\n" for name, value in headers).encode()
-    protocol = functools.partial(
-        QueryProtocol, Shortcut(Guard(settings), conductor.index.answer, header_lines)
-    )
-
-    async def close_idle_connections() -> None:
-        for connection in list(server.server_state.connections):
-            assert isinstance(connection, QueryProtocol)
-            connection.close_if_idle()
-
-    config = _config(
-        settings,
-        create_app(conductor),
-        http=protocol,
-        headers=headers,
-        timeout_keep_alive=keep_alive_secs,
-        timeout_notify=keep_alive_secs,
-        callback_notify=close_idle_connections,
-    )
-    server = uvicorn.Server(config)
-    return server
+def create_server(
+    conductor: Conductor, listener: socket.socket, limits: Limits, extension: Extension | None = None
+) -> HttpServer:
+    app, settings = create_app(conductor, extension), conductor.settings
+    return _server(app, listener, limits, settings, FastPath(conductor.index, settings))
 
 
-def _config(settings: Settings, app: ASGIApp, **options: Any) -> uvicorn.Config:
-    config = uvicorn.Config(
+def _server(
+    app: ASGIApp,
+    listener: socket.socket,
+    limits: Limits,
+    settings: Settings,
+    connection: Callable[[HttpServer], Connection] = Connection,
+) -> HttpServer:
+    return HttpServer(
         app,
-        loop="uvloop",
-        ws="none",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        timeout_graceful_shutdown=_GRACE_SECS,
-        ssl_certfile=settings.ssl_certfile,
-        ssl_keyfile=settings.ssl_keyfile,
-        **options,
+        listener,
+        limits,
+        certfile=settings.ssl_certfile,
+        keyfile=settings.ssl_keyfile,
+        answers_half_closed=True,
+        connection=connection,
     )
-    try:
-        config.load()
-    except OSError as error:
-        raise InvalidInputError(
-            f"ssl_certfile, ssl_keyfile: not a certificate and its key: {error}"
-        ) from None
-    return config
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+async def _serve_both(first_to_stop: HttpServer, last_to_stop: HttpServer) -> None:
+    last = asyncio.create_task(last_to_stop.serve())
     try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except (OSError, ValueError) as error:
-        raise UnavailableError(f"cannot listen on {host} port {port}: {error}") from None
+        await first_to_stop.serve()
+    finally:
+        last_to_stop.should_exit = True
+        await last
+
+
+def _claim_limits(settings: Settings) -> Limits:
+    """Raises the limit on file descriptors, and keeps connections off those that the conductor needs."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Streams leave some descriptors spare. Half of those are for connections, half for replays and files.
+    half = descriptors.spare() // 2
+    affordable = max(half, hard - half - descriptors.PER_STREAM * settings.max_streams)
+    if affordable < settings.max_connections:
+        log.info("max_connections is %d here, since ulimit -n is %d", affordable, hard)
+    return Limits(
+        max_connections=min(settings.max_connections, affordable),
+        max_body_bytes=settings.max_body_bytes,
+        max_buffered_bytes=settings.max_buffered_bytes,
+        client_timeout_secs=settings.client_timeout_secs,
+    )

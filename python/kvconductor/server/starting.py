@@ -1,13 +1,13 @@
 """What the port answers while the conductor restores its state, which can take seconds."""
 
 import contextlib
-import socket
 import threading
 from collections.abc import Iterator
 
-import uvicorn
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.types import Receive, Scope, Send
+
+from kvconductor.server.transport.server import HttpServer
 
 # A start that is quicker than this only makes the first requests wait.
 _PATIENCE_SECS = 0.1
@@ -15,6 +15,8 @@ _CLOSE = {"connection": "close"}
 
 
 async def answer_while_starting(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] != "http":
+        return
     response = (
         PlainTextResponse("OK", 200, _CLOSE)
         if scope["path"] == "/health"
@@ -24,9 +26,8 @@ async def answer_while_starting(scope: Scope, receive: Receive, send: Send) -> N
 
 
 @contextlib.contextmanager
-def standing_in(config: uvicorn.Config, listener: socket.socket) -> Iterator[None]:
-    server = uvicorn.Server(config)
-    thread = threading.Timer(_PATIENCE_SECS, lambda: server.run([listener.dup()]))
+def standing_in(server: HttpServer) -> Iterator[None]:
+    thread = threading.Timer(_PATIENCE_SECS, server.run)
     thread.start()
     try:
         yield

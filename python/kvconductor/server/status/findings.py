@@ -27,13 +27,14 @@ _HARMFUL_SKIPS = frozenset(
 )
 
 
-class Rule(NamedTuple):
+class Check(NamedTuple):
     code: str
     severity: Severity
     title: str
     remedy: str
-    # A falsy result if all is well, else True or some words to put beside the subject's name.
-    test: Callable[[Row], object]
+    # Falsy if all is well, else True or some words to put beside the subject's name.
+    # An extension judges for itself, and gives none.
+    test: Callable[[Row], object] = bool
 
 
 def _other_block_size(stream: Row) -> object:
@@ -62,8 +63,8 @@ def _never_hits(model: Row) -> object:
     return misses and any(model["blocks"].values()) and not _misses_salts(model)
 
 
-STREAM_RULES = (
-    Rule(
+STREAM_CHECKS = (
+    Check(
         "never_connected",
         "error",
         "A publisher has never connected",
@@ -71,14 +72,14 @@ STREAM_RULES = (
         "port, and that no firewall is between. One that was given a concrete address needs bind: true.",
         lambda stream: stream["state"] == "connecting" and stream["endpoint"],
     ),
-    Rule(
+    Check(
         "disconnected",
         "error",
         "A publisher's connection is lost",
         "An engine's blocks are not reported until it is back. If it is gone for good, unregister it.",
         lambda stream: stream["state"] == "disconnected" and stream["endpoint"],
     ),
-    Rule(
+    Check(
         "block_size_differs",
         "warning",
         "The events' block size differs from the registered one",
@@ -86,7 +87,7 @@ STREAM_RULES = (
         "Register the size that the events use.",
         _other_block_size,
     ),
-    Rule(
+    Check(
         "pool_never_joins",
         "warning",
         "A pool's events never join an engine's",
@@ -94,7 +95,7 @@ STREAM_RULES = (
         "are registered under the same model, and that its keys hold their block hashes.",
         lambda stream: stream["pool_stored_blocks"] and not stream["pool_joined_blocks"],
     ),
-    Rule(
+    Check(
         "events_skipped",
         "warning",
         "Events cannot be used",
@@ -103,8 +104,8 @@ STREAM_RULES = (
     ),
 )
 
-WORKER_RULES = (
-    Rule(
+WORKER_CHECKS = (
+    Check(
         "orphans",
         "warning",
         "Many blocks are orphans or unconfirmed, because batches were missed",
@@ -114,15 +115,15 @@ WORKER_RULES = (
     ),
 )
 
-MODEL_RULES = (
-    Rule(
+MODEL_CHECKS = (
+    Check(
         "unsalted_queries",
         "warning",
         "Engines store salted blocks, but no query has a salt",
         "Send each request's cache_salt with its query, in identity mode v1.",
         _misses_salts,
     ),
-    Rule(
+    Check(
         "no_hits",
         "warning",
         "The index has blocks, but no query has matched",
@@ -130,7 +131,7 @@ MODEL_RULES = (
         "the request's lora_name.",
         _never_hits,
     ),
-    Rule(
+    Check(
         "no_pool",
         "warning",
         "Engines announce writes to a pool, but no pool reports them",
@@ -140,22 +141,22 @@ MODEL_RULES = (
     ),
 )
 
-SERVER_RULES = (
-    Rule(
+SERVER_CHECKS = (
+    Check(
         "etcd_away",
         "error",
         "etcd is out of reach",
         "Queries and events go on, but registrations cannot change. Check etcd, its URL and the credentials.",
         lambda server: server["etcd_is_away"],
     ),
-    Rule(
+    Check(
         "not_ready",
         "warning",
         "The conductor is still restoring or replaying",
         "Answers are too low until it has finished.",
         lambda server: not server["ready"],
     ),
-    Rule(
+    Check(
         "unknown_model",
         "warning",
         "Queries name a model that is not registered",
@@ -165,8 +166,8 @@ SERVER_RULES = (
 )
 
 
-def examine(rules: Sequence[Rule], row: Row, name: str) -> Iterator[tuple[Rule, str]]:
-    """The rules that `row` breaks, each with how to name the subject."""
-    for rule in rules:
-        if result := rule.test(row):
-            yield rule, f"{name} ({result})" if isinstance(result, str) else name
+def examine(checks: Sequence[Check], row: Row, name: str) -> Iterator[tuple[Check, str]]:
+    """The checks that `row` fails, each with how to name the subject."""
+    for check in checks:
+        if result := check.test(row):
+            yield check, f"{name} ({result})" if isinstance(result, str) else name

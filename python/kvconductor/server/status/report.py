@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvconductor.conductor import Conductor
+from kvconductor.server.extension import Extension
 from kvconductor.server.status import findings
-from kvconductor.server.status.findings import Row, Rule
+from kvconductor.server.status.findings import Check, Row
 from kvconductor.server.status.history import History
 
 _NAMED_SUBJECTS = 5
@@ -15,14 +16,16 @@ _STREAM_FIELDS = ("endpoint", "state", "last_seq", "gaps", "skipped")
 _WORST_FIRST = ("error", "warning", "ok")
 
 
-def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
-    subjects: defaultdict[Rule, list[str]] = defaultdict(list)
+def build_report(
+    conductor: Conductor, history: History, extension: Extension | None = None
+) -> dict[str, Any]:
+    subjects: defaultdict[Check, list[str]] = defaultdict(list)
 
-    def judge(rules: Sequence[Rule], row: Row, name: str) -> str:
-        broken = list(findings.examine(rules, row, name))
-        for rule, subject in broken:
-            subjects[rule].append(subject)
-        return _worst(rule.severity for rule, _ in broken)
+    def judge(checks: Sequence[Check], row: Row, name: str) -> str:
+        failed = list(findings.examine(checks, row, name))
+        for check, subject in failed:
+            subjects[check].append(subject)
+        return _worst(check.severity for check, _ in failed)
 
     streams = conductor.streams()
     streams_of = defaultdict(list)
@@ -34,10 +37,10 @@ def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
         name = member["instance_id"] + (f" rank {member['dp_rank']}" if member["dp_rank"] else "")
         own = [
             {field: stream[field] for field in _STREAM_FIELDS}
-            | {"summary": _summary(stream), "health": judge(findings.STREAM_RULES, stream, name)}
+            | {"summary": _summary(stream), "health": judge(findings.STREAM_CHECKS, stream, name)}
             for stream in streams_of[member["instance_id"], member["dp_rank"]]
         ]
-        health = _worst([judge(findings.WORKER_RULES, member, name), *(each["health"] for each in own)])
+        health = _worst([judge(findings.WORKER_CHECKS, member, name), *(each["health"] for each in own)])
         workers.append({**member, "name": name, "health": health, "streams": own})
     workers.sort(key=lambda worker: _WORST_FIRST.index(worker["health"]))
 
@@ -49,11 +52,11 @@ def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
     for model in conductor.index.model_status():
         name, tenant = model["model"], model["tenant_id"]
         row = {**model, "salted_stores": salted_stores[name, tenant], "pool_events": pool_events}
-        judge(findings.MODEL_RULES, row, name if tenant == "default" else f"{name} of {tenant}")
+        judge(findings.MODEL_CHECKS, row, name if tenant == "default" else f"{name} of {tenant}")
 
     recent = history.recent()
     judge(
-        findings.SERVER_RULES,
+        findings.SERVER_CHECKS,
         {
             "ready": conductor.ready(),
             "etcd_is_away": conductor.etcd_is_away(),
@@ -62,10 +65,14 @@ def build_report(conductor: Conductor, history: History) -> dict[str, Any]:
         "this replica",
     )
 
+    for check, subject in extension.findings() if extension else ():
+        subjects[check].append(subject)
+
     return {
-        "health": _worst(rule.severity for rule in subjects),
+        **({extension.name: extension.section()} if extension else {}),
+        "health": _worst(check.severity for check in subjects),
         "verdict": _verdict(len(subjects), len(workers)),
-        "findings": [_finding(rule, subjects[rule]) for rule in sorted(subjects, key=_by_severity)],
+        "findings": [_finding(check, subjects[check]) for check in sorted(subjects, key=_by_severity)],
         "workers": workers,
         "recent": history.traffic(recent),
         "history": history.samples(),
@@ -76,8 +83,8 @@ def _worst(healths: Iterable[str]) -> str:
     return min(healths, key=_WORST_FIRST.index, default="ok")
 
 
-def _by_severity(rule: Rule) -> tuple[int, str]:
-    return _WORST_FIRST.index(rule.severity), rule.code
+def _by_severity(check: Check) -> tuple[int, str]:
+    return _WORST_FIRST.index(check.severity), check.code
 
 
 def _natural_order(member: Row) -> tuple[str, int]:
@@ -100,6 +107,6 @@ def _verdict(problems: int, workers: int) -> str:
     return "All is well" if workers else "Nothing is registered yet"
 
 
-def _finding(rule: Rule, subjects: list[str]) -> dict[str, Any]:
-    words = {"code": rule.code, "severity": rule.severity, "title": rule.title, "remedy": rule.remedy}
+def _finding(check: Check, subjects: list[str]) -> dict[str, Any]:
+    words = {"code": check.code, "severity": check.severity, "title": check.title, "remedy": check.remedy}
     return words | {"count": len(subjects), "subjects": subjects[:_NAMED_SUBJECTS]}
