@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .isolation import enter_private_network
 from .results import Results, describe_run
+from .sides.baseline import choose_baseline
 from .suites import CASES
 from .suites.options import Case, Options
 from .workload.traces import generate_trace, read_trace
@@ -26,7 +27,13 @@ def main() -> int:
     parser.add_argument("--trace", type=Path, help="in Mooncake's format (default: a generated one)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--quick", action="store_true", help="an eighth of the size; the figures are rough")
+    parser.add_argument("--runs", type=int, default=1, metavar="N", help="repeat each case this often")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a built checkout, in Dynamo's place")
     arguments = parser.parse_args()
+    if arguments.baseline:
+        if not any(arguments.baseline.glob("python/kvconductor/_core*.so")):
+            parser.error(f"{arguments.baseline} is no built checkout; run `make demo` there first")
+        choose_baseline(arguments.baseline)
 
     selected: dict[str, Case] = {}
     for wanted in arguments.names or ["headline"]:
@@ -51,7 +58,7 @@ def main() -> int:
     print(*(f"{key}: {value}" for key, value in results.run.items()), sep="\n")
     print(_ROW.format("", "kvconductor", "best peer", "ratio", "target", ""))
     failed = []
-    for name, case in selected.items():
+    for name, case in [*selected.items()] * arguments.runs:
         print(name, flush=True)
         start = time.monotonic()
         try:

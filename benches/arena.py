@@ -9,6 +9,7 @@ from random import Random
 from statistics import fmean, median
 
 from .figures import Figure
+from .sides.baseline import BASELINE, chosen_baseline
 from .sides.embedded import Embedded
 from .sides.servers import DynamoServer, OurServer, Server
 from .sides.side import OURS, Asking, Side
@@ -24,6 +25,7 @@ _ROUND_BYTES = 4 << 20  # small, so that receive queues are no part of resident 
 _TURN_TOKENS = 150_000  # of the prompts that one side gets before the next side's turn
 _TURN_PROMPTS = 25
 _PATIENCE_SECS = 120
+_SHARE_OF_BASELINE = 0.9  # a change may cost a tenth
 
 
 class WrongAnswerError(Exception):
@@ -123,12 +125,16 @@ class Arena[S: Side]:
         peers = {side: value for side, value in readings.items() if side != OURS}
         note = "; ".join(f"{side} gave {count} wrong answers" for side, count in self._wrong.items())
         self._wrong.clear()
+        if BASELINE in peers:
+            at_least, aim = _SHARE_OF_BASELINE, None
         return Figure(name, unit, readings[OURS], peers, at_least if peers else None, aim, note=note)
 
     def _wire(self, side: Side) -> Wire:
         """Dynamo knows no pools, so it gets a pool's blocks as the writer's own CPU tier."""
         fleet = self.fleet
-        return Wire(fleet.block_size, fleet.hybrid, pool=fleet.offload == "pool" and side.name == OURS)
+        return Wire(
+            fleet.block_size, fleet.hybrid, pool=fleet.offload == "pool" and side.name in (OURS, BASELINE)
+        )
 
     def _cpu_once_applied(self, side: Side, round_: Round) -> int:
         """Reads the clock before the query for the marker, which is no part of ingest."""
@@ -151,13 +157,20 @@ class Arena[S: Side]:
 def servers(fleet: Fleet, *flags: str, peer: bool = True) -> Iterator[Arena[Server]]:
     """Ours comes first."""
     with ExitStack() as stack:
-        ours = OurServer(stack, fleet.block_size, flags)
-        peers = [DynamoServer(stack, fleet.block_size, threads) for threads in DYNAMO_THREADS if peer]
-        yield Arena(fleet, [ours, *peers])
+        sides: list[Server] = [OurServer(stack, fleet.block_size, flags)]
+        if peer and (checkout := chosen_baseline()):
+            sides.append(OurServer(stack, fleet.block_size, flags, checkout))
+        elif peer:
+            sides += [DynamoServer(stack, fleet.block_size, threads) for threads in DYNAMO_THREADS]
+        yield Arena(fleet, sides)
 
 
 @contextmanager
 def embedded(fleet: Fleet, peer: bool = True) -> Iterator[Arena[Embedded]]:
     with ExitStack() as stack:
-        peers = [Embedded(stack, fleet.block_size, threads) for threads in DYNAMO_THREADS if peer]
-        yield Arena(fleet, [Embedded(stack, fleet.block_size), *peers])
+        sides = [Embedded(stack, fleet.block_size)]
+        if peer and (checkout := chosen_baseline()):
+            sides.append(Embedded(stack, fleet.block_size, checkout=checkout))
+        elif peer:
+            sides += [Embedded(stack, fleet.block_size, threads) for threads in DYNAMO_THREADS]
+        yield Arena(fleet, sides)

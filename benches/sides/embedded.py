@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -15,6 +16,7 @@ import kvconductor
 
 from ..workload.fleet import Answer
 from ..workload.prompts import Tokens
+from .baseline import BASELINE
 from .process import Process, in_child
 from .side import MODEL, OURS, Asking, Side, Timed, read_matches, time_calls
 
@@ -104,12 +106,19 @@ class _DynamoLibrary(_Library):
 
 
 class Embedded(Side):
-    def __init__(self, stack: ExitStack, block_size: int, dynamo_threads: int | None = None) -> None:
-        super().__init__(stack, f"Dynamo, threads={dynamo_threads}" if dynamo_threads else OURS, block_size)
+    def __init__(
+        self,
+        stack: ExitStack,
+        block_size: int,
+        dynamo_threads: int | None = None,
+        checkout: Path | None = None,
+    ) -> None:
+        name = f"Dynamo, threads={dynamo_threads}" if dynamo_threads else BASELINE if checkout else OURS
+        super().__init__(stack, name, block_size)
         self.library: _Library = (
             in_child(stack, partial(_DynamoLibrary, dynamo_threads))
             if dynamo_threads
-            else in_child(stack, _OurLibrary)
+            else in_child(stack, _OurLibrary, checkout)
         )
         self.process = Process(self.library.pid())
 

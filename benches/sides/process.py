@@ -1,6 +1,7 @@
 """What the kernel knows about a process, and objects that live in a process of their own."""
 
 import operator
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -8,6 +9,7 @@ from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 
 class Process:
@@ -53,7 +55,12 @@ class _Manager(BaseManager):
 _Manager.register("create", operator.call)
 
 
-def in_child[T](stack: ExitStack, factory: Callable[[], T]) -> T:
-    """A proxy for the public methods of `factory()`, made in a new interpreter that ends with the stack."""
-    manager = stack.enter_context(_Manager(ctx=get_context("spawn")))
+def in_child[T](stack: ExitStack, factory: Callable[[], T], checkout: Path | None = None) -> T:
+    """A proxy for the public methods of `factory()`, made in a new interpreter that ends with the stack.
+
+    That interpreter imports kvconductor from `checkout`, if one is given.
+    """
+    # A spawned child starts with its parent's path.
+    with patch.object(sys, "path", [str(checkout / "python"), *sys.path] if checkout else sys.path):
+        manager = stack.enter_context(_Manager(ctx=get_context("spawn")))
     return cast(T, cast(Any, manager).create(factory))

@@ -9,8 +9,9 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -22,14 +23,21 @@ import kvconductor
 from ..workload.fleet import Answer
 from ..workload.prompts import Tokens
 from ..workload.wire import POOL
+from .baseline import BASELINE, chosen_baseline
 from .http import Connection, build_request, exchange_once
-from .process import Process
+from .process import Process, in_child
 from .side import MODEL, OURS, Asking, Side, Timed, read_matches, time_calls
 
 
 class Server(Side):
     def __init__(
-        self, stack: ExitStack, name: str, block_size: int, arguments: list[str], ready: str
+        self,
+        stack: ExitStack,
+        name: str,
+        block_size: int,
+        arguments: list[str],
+        ready: str,
+        checkout: Path | None = None,
     ) -> None:
         super().__init__(stack, name, block_size)
         with socket.create_server(("127.0.0.1", 0)) as vacant:
@@ -37,12 +45,15 @@ class Server(Side):
         self._command = [sys.executable, "-m", *arguments, "--port", str(self.port)]
         self._ready = build_request(ready)
         self._stack = stack
+        self._checkout = checkout
         self.start()
 
     def start(self) -> float:
         """Seconds until it is ready."""
         start = time.perf_counter()
         environment = {key: value for key, value in os.environ.items() if not key.startswith("KVCONDUCTOR_")}
+        if self._checkout:
+            environment["PYTHONPATH"] = str(self._checkout / "python")
         self._child = self._stack.enter_context(
             subprocess.Popen(self._command, env=environment, stdout=subprocess.DEVNULL)
         )
@@ -91,11 +102,24 @@ class Server(Side):
         return np.array([xxhash.xxh3_64_intdigest(block.data, 1337) for block in blocks], np.uint64)
 
 
+class _Caller:
+    def time(self, port: int, prompts: Sequence[Tokens], how: Asking) -> Timed:
+        with kvconductor.Client(f"http://127.0.0.1:{port}") as client:
+            client.query(MODEL, [0])  # connects
+            return time_calls(partial(client.query, MODEL), map(how.contain, prompts), read_matches)
+
+
 class OurServer(Server):
-    def __init__(self, stack: ExitStack, block_size: int, flags: Sequence[str] = ()) -> None:
-        super().__init__(
-            stack, OURS, block_size, ["kvconductor", "serve", "--log-level=warning", *flags], "/ready"
-        )
+    def __init__(
+        self, stack: ExitStack, block_size: int, flags: Sequence[str] = (), checkout: Path | None = None
+    ) -> None:
+        arguments = ["kvconductor", "serve", "--log-level=warning", *flags]
+        super().__init__(stack, BASELINE if checkout else OURS, block_size, arguments, "/ready", checkout)
+
+    @cached_property
+    def _caller(self) -> _Caller:
+        """Each version's client needs an interpreter of its own."""
+        return in_child(self._stack, _Caller, self._checkout) if chosen_baseline() else _Caller()
 
     def register(self, stream: int, url: str) -> None:
         where = {"endpoint": url} if stream == POOL else {"medium_endpoints": {"npu": url}}
@@ -120,9 +144,7 @@ class OurServer(Server):
         return {worker: length * unit for worker, length in _longest_matches(reply["default"]).items()}
 
     def _time_client(self, prompts: Sequence[Tokens], how: Asking) -> Timed:
-        with kvconductor.Client(f"http://127.0.0.1:{self.port}") as client:
-            client.query(MODEL, [0])  # connects
-            return time_calls(partial(client.query, MODEL), map(how.contain, prompts), read_matches)
+        return self._caller.time(self.port, prompts, how)
 
 
 class DynamoServer(Server):

@@ -13,7 +13,7 @@ from ..arena import Arena, Readings, embedded, servers
 from ..figures import Figure
 from ..sides.http import Prober, build_request, exchange_once
 from ..sides.process import in_child
-from ..sides.servers import Server
+from ..sides.servers import OurServer, Server
 from ..sides.side import OURS, Asking
 from ..workload.fleet import Fleet, Step
 from ..workload.prompts import Prompt
@@ -94,7 +94,7 @@ class _Tail:
             messages = messages_for(side)
             self._prober.start(side.port, [side.query_request(p.tokens, Asking()) for p in self._pinned])
             saving = None
-            if snapshot and side.name == OURS:
+            if snapshot and isinstance(side, OurServer):
                 saving = self._background.submit(exchange_once, side.port, build_request("/snapshot"))
             self.seconds[side.name] = arena.flood(side, round_, messages, seconds)
             time.sleep(max(seconds - self.seconds[side.name], 0))
@@ -129,8 +129,6 @@ def tail(options: Options, block_size: int) -> Iterator[Figure]:
         ]:
             readings = p99.during(steps, seconds, snapshot)
             yield arena.figure(f"Query p99, {name}", "µs", readings)
-            times = readings[OURS] / idle[OURS]
-            yield Figure(f"Query p99 over idle, {name}", "x", times, note="the aim is at most 2")
 
 
 CASES: dict[str, Case] = {
