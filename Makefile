@@ -8,14 +8,14 @@ export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: demo test lint wheel test-wheel bench fuzz
 
-demo: .venv/installed
+demo: .venv/release.built
 	$(BIN)/python -m kvconductor demo $(ARGS)
 
 test: lint test-wheel
-	cargo test --locked -p kvconductor-core
+	cargo test --locked --workspace --exclude kvconductor-bindings
 	$(BIN)/pytest
 
-lint: .venv/tools
+lint: .venv/tools .venv/quick.built
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -36,7 +36,7 @@ test-wheel: wheel
 		env/bin/kvconductor demo --seconds 1
 
 # Dynamo's indexer needs none of its declared dependencies, which would pin ours.
-bench: .venv/tools
+bench: .venv/tools .venv/release.built
 	$(BIN)/pip install --quiet --no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1
 	cargo fetch --locked --manifest-path benches/core/Cargo.toml
 	$(BIN)/python -m benches $(ARGS)
@@ -50,12 +50,13 @@ fuzz:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml $(CORE_SOURCES) | $(BIN)/python
+# The package, built with one Cargo profile at a time. Tests take `quick`, which checks the index's invariants.
+.venv/%.built: pyproject.toml $(CORE_SOURCES) | $(BIN)/python
 	@echo "Building kvconductor; the first build takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
+	rm -f .venv/*.built
+	MATURIN_PEP517_ARGS="--profile $*" $(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/tools: .venv/installed
-	$(BIN)/pip install --quiet 'pip>=25.1'
+.venv/tools: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --group dev
 	touch $@
