@@ -86,7 +86,7 @@ class Trial:
 
     def save_and_restore(self):
         snapshot, self.index = self.index.save(b"attached"), _core.Index(**self.settings)
-        assert self.index.restore(snapshot) == b"attached"
+        assert self.index.load(snapshot) == (b"attached", True)
         for name, worker in self.cautious.workers.items():
             self.index.mark(self.streams[name], "away" if worker.away else "back")
 

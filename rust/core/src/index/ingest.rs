@@ -161,12 +161,12 @@ impl Index {
         let member = &directory.members[&stream.member];
         for event in events {
             let Event::Pool(event) = event else { continue };
-            let names = &batch.names[event.names.clone()];
+            let hashes = &batch.hashes[event.hashes.clone()];
             let models = self.models_for(event, member);
             let mut found = 0;
             for model in &models {
                 let applied = directory.change(model, |index| {
-                    let found = index.apply_pool((id, member.reach(stream)), event, names, tally, now);
+                    let found = index.apply_pool((id, member.reach(stream)), event, hashes, tally, now);
                     index.keep_within_cap();
                     found
                 });
@@ -175,11 +175,11 @@ impl Index {
                 }
                 applied
                     .flatten()
-                    .map_or_else(|reason| tally.skip(reason, names.len().max(1)), |count| found += count);
+                    .map_or_else(|reason| tally.skip(reason, hashes.len().max(1)), |count| found += count);
             }
             match event.action {
-                PoolAction::Stored if models.is_empty() => tally.skip(Skip::UnknownModel, names.len()),
-                PoolAction::Removed => tally.skip(Skip::UnknownBlock, names.len().saturating_sub(found)),
+                PoolAction::Stored if models.is_empty() => tally.skip(Skip::UnknownModel, hashes.len()),
+                PoolAction::Removed => tally.skip(Skip::UnknownBlock, hashes.len().saturating_sub(found)),
                 _ => {}
             }
         }
@@ -249,7 +249,7 @@ fn apply_engine_events(
 ) -> Outcome {
     let outcome = directory.change(model, |index| {
         // Later batches are most likely for the same model.
-        later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.warm(batch, stage));
+        later.iter().zip(Stage::PIPELINE).for_each(|((_, batch), stage)| index.prefetch(batch, stage));
         let size = index.shape(source.owner).block_size;
         let mut outcome = Outcome::default();
         if index.learn(&source, batch) {
@@ -267,8 +267,8 @@ fn apply_engine_events(
                 .apply(&source, event, batch, tally)
                 .map_or_else(|reason| tally.skip(reason, 1), |()| outcome.applied += 1);
             match event {
-                EngineEvent::Store(store) => blocks += store.names.len(),
-                EngineEvent::Remove(remove) => blocks += remove.names.len(),
+                EngineEvent::Store(store) => blocks += store.hashes.len(),
+                EngineEvent::Remove(remove) => blocks += remove.hashes.len(),
                 EngineEvent::Clear(medium) if source.tier_of(*medium) == source.tier => {
                     (source.complete, outcome.complete) = (true, Some(true));
                 }

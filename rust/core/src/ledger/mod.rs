@@ -1,7 +1,7 @@
 //! The tree, and what each of its holders stands for.
 //!
 //! Every owner has a few *planes*: its device tier, its CPU tier, the blocks that it has evicted, and so
-//! on. Giving a plane another role changes all its blocks at once, so a clear, a gap or a departure costs
+//! on. Giving a plane another kind changes all its blocks at once, so a clear, a gap or a departure costs
 //! nothing until the sweep comes by.
 
 mod copies;
@@ -11,26 +11,26 @@ mod snapshot;
 
 use smallvec::SmallVec;
 
-pub use self::planes::{Account, Plane, Role, Shelf};
-pub use self::remembered::Recollection;
+pub use self::planes::{Account, Location, Plane, PlaneKind};
+pub use self::remembered::Remembered;
 pub use self::snapshot::LedgerSnapshot;
 use crate::bits;
 use crate::config::Time;
-use crate::tree::{Hold, Holder, LaneId, Owner, RunId, Scope, Slot, Span, Tree, owned_by};
+use crate::tree::{Clash, Hold, Holder, LaneId, Owner, RunId, Scope, Slot, Span, Tree, owned_by};
 use crate::types::event::StreamId;
-use crate::types::hash::EngineHash;
+use crate::types::hash::{ContentHash, EngineHash};
 
 #[derive(Default)]
 pub struct Ledger {
     /// Holds are changed through the ledger alone, which counts them.
-    pub tree: Tree,
+    tree: Tree,
     /// Of workers, and of pools.
     accounts: [Vec<Account>; 2],
     /// By worker, which of its first 64 planes are shown on the device. A query asks that of every hold.
     device_planes: Vec<u64>,
 }
 
-/// A name's slot, and the offsets of its lane that the same party knows.
+/// A hash's slot, and the offsets of its lane that the same party knows.
 #[derive(Clone, Copy)]
 pub struct Known {
     pub slot: Slot,
@@ -40,6 +40,21 @@ pub struct Known {
 pub type Holds = SmallVec<Hold, 4>;
 
 impl Ledger {
+    pub fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    /// Gives a chain of blocks their slots. The caller must then hold all of `spans`.
+    pub fn place(
+        &mut self,
+        parent: Option<Slot>,
+        blocks: (&[EngineHash], &[ContentHash]),
+        scope: Scope,
+        spans: &mut Vec<Span>,
+    ) -> Result<(), Clash> {
+        self.tree.place(parent, blocks, scope, spans)
+    }
+
     /// Gives blocks to a holder, and returns those that it had.
     pub fn add(&mut self, holder: Holder, span: Span, stamp: u64) -> u64 {
         let had = self.tree.hold(holder, span, stamp);
@@ -78,79 +93,85 @@ impl Ledger {
         }
     }
 
-    /// Takes blocks off the chosen shelves, and remembers them. Where `counted` names the shelf's stream only
+    /// Takes blocks off the chosen locations, and remembers them. Where `counted` hashes the location's stream only
     /// one copy goes. Returns the blocks that were there.
     pub fn evict(
         &mut self,
         owner: Owner,
         span: Span,
-        chosen: impl Fn(&Shelf) -> bool,
+        chosen: impl Fn(&Location) -> bool,
         counted: Option<StreamId>,
         now: Time,
     ) -> u64 {
         let mut found = 0;
-        for hold in self.owner_holds(owner, span, |role| role.shelf().is_some_and(&chosen)) {
+        for hold in self.owner_holds(owner, span, |kind| kind.location().is_some_and(&chosen)) {
             found |= hold.mask;
             let plane = self.plane_mut(hold.holder);
-            let is_counted = plane.role.shelf().map(|shelf| shelf.stream) == counted;
+            let is_counted = plane.kind.location().map(|location| location.stream) == counted;
             let gone =
                 hold.span().within(if is_counted { !plane.copies.spend(hold.span()) } else { u64::MAX });
             if gone.mask != 0 {
-                self.remember(owner, Recollection::Evicted, gone, now);
+                self.remember(owner, Remembered::Evicted, gone, now);
                 self.remove(hold.holder, gone);
             }
         }
         found
     }
 
-    /// The parts of `span` that an owner holds in the chosen roles.
-    pub fn owner_holds(&self, owner: Owner, span: Span, chosen: impl Fn(&Role) -> bool) -> Holds {
+    /// The parts of `span` that an owner holds in the chosen kinds.
+    pub fn owner_holds(&self, owner: Owner, span: Span, chosen: impl Fn(&PlaneKind) -> bool) -> Holds {
         let holds = owned_by(self.tree.holds_beside(span.lane), owner).iter();
-        self.choose(holds.filter(|hold| hold.lane == span.lane), span.mask, |_, role| chosen(role))
+        self.choose(holds.filter(|hold| hold.lane == span.lane), span.mask, |_, kind| chosen(kind))
     }
 
-    /// The parts of `span` that anyone holds in the chosen roles.
-    pub fn all_holds(&self, span: Span, chosen: impl Fn(Owner, &Role) -> bool) -> Holds {
+    /// The parts of `span` that anyone holds in the chosen kinds.
+    pub fn all_holds(&self, span: Span, chosen: impl Fn(Owner, &PlaneKind) -> bool) -> Holds {
         let holds = self.tree.holds_beside(span.lane).iter();
         self.choose(holds.filter(|hold| hold.lane == span.lane), span.mask, chosen)
     }
 
-    /// The offsets in `mask` of a run that an owner holds in the chosen roles, under whatever names.
-    pub fn run_holds(&self, owner: Owner, run: RunId, mask: u64, chosen: impl Fn(&Role) -> bool) -> Holds {
-        self.choose(owned_by(self.tree.holds(run), owner).iter(), mask, |_, role| chosen(role))
+    /// The offsets in `mask` of a run that an owner holds in the chosen kinds, under whatever hashes.
+    pub fn run_holds(
+        &self,
+        owner: Owner,
+        run: RunId,
+        mask: u64,
+        chosen: impl Fn(&PlaneKind) -> bool,
+    ) -> Holds {
+        self.choose(owned_by(self.tree.holds(run), owner).iter(), mask, |_, kind| chosen(kind))
     }
 
     fn choose<'a>(
         &self,
         holds: impl Iterator<Item = &'a Hold>,
         mask: u64,
-        chosen: impl Fn(Owner, &Role) -> bool,
+        chosen: impl Fn(Owner, &PlaneKind) -> bool,
     ) -> Holds {
         let mut parts = Holds::new();
         for hold in holds {
-            if hold.mask & mask != 0 && chosen(hold.holder.owner(), &self.plane(hold.holder).role) {
+            if hold.mask & mask != 0 && chosen(hold.holder.owner(), &self.plane(hold.holder).kind) {
                 parts.push(Hold { mask: hold.mask & mask, ..*hold });
             }
         }
         parts
     }
 
-    /// What a name means to a worker, who goes by its own events alone.
-    pub fn known_to(&self, owner: Owner, name: EngineHash) -> Option<Known> {
-        self.known_near(owner, name, None)
+    /// What a hash means to a worker, who goes by its own events alone.
+    pub fn known_to(&self, owner: Owner, hash: EngineHash) -> Option<Known> {
+        self.known_near(owner, hash, None)
     }
 
-    /// The same, and quicker if the name is in that lane.
-    pub fn known_near(&self, owner: Owner, name: EngineHash, likely: Option<LaneId>) -> Option<Known> {
+    /// The same, and quicker if the hash is in that lane.
+    pub fn known_near(&self, owner: Owner, hash: EngineHash, likely: Option<LaneId>) -> Option<Known> {
         let tree = &self.tree;
         let known = |slot: Slot| self.known(slot, owned_by(tree.holds_beside(slot.lane()), owner).iter());
-        let private = || tree.is_contested(name).then(|| tree.find(name, Scope::private(owner)))?;
-        tree.find_near(name, likely).and_then(known).or_else(|| private().and_then(known))
+        let private = || tree.is_contested(hash).then(|| tree.find(hash, Scope::private(owner)))?;
+        tree.find_near(hash, likely).and_then(known).or_else(|| private().and_then(known))
     }
 
-    /// What a name means to the chosen owners, unless workers disagree about it.
-    pub fn agreed(&self, name: EngineHash, chosen: impl Fn(Owner) -> bool) -> Option<Known> {
-        let slot = self.tree.find(name, Scope::SHARED)?;
+    /// What a hash means to the chosen owners, unless workers disagree about it.
+    pub fn agreed(&self, hash: EngineHash, chosen: impl Fn(Owner) -> bool) -> Option<Known> {
+        let slot = self.tree.find(hash, Scope::SHARED)?;
         let holds = self.tree.holds_beside(slot.lane()).iter();
         let Known { mask, .. } = self.known(slot, holds.filter(|hold| chosen(hold.holder.owner())))?;
         let mask = self.tree.uncontested(Span { lane: slot.lane(), mask }).mask;
@@ -164,21 +185,21 @@ impl Ledger {
 
     fn live_mask<'a>(&self, lane: LaneId, holds: impl Iterator<Item = &'a Hold>) -> u64 {
         holds.filter(|hold| hold.lane == lane).fold(0, |mask, hold| {
-            let adds = hold.mask & !mask != 0 && self.plane(hold.holder).role != Role::Retired;
+            let adds = hold.mask & !mask != 0 && self.plane(hold.holder).kind != PlaneKind::Retired;
             if adds { mask | hold.mask } else { mask }
         })
     }
 
-    /// Drops a run's retired holds, and merges planes that gaps have given one role. Returns how many blocks
+    /// Drops a run's retired holds, and merges planes that gaps have given one kind. Returns how many blocks
     /// that touched.
     pub fn sweep(&mut self, run: RunId) -> usize {
         let is_stale = |hold: &&Hold| self.account(hold.holder.owner()).is_stale(hold.holder.plane());
         let stale: Holds = self.tree.holds(run).iter().filter(is_stale).copied().collect();
         for hold in stale.iter().rev() {
-            match self.plane(hold.holder).role {
-                Role::Retired => self.remove(hold.holder, hold.span()),
-                role => {
-                    let heir = self.holder(hold.holder.owner(), role);
+            match self.plane(hold.holder).kind {
+                PlaneKind::Retired => self.remove(hold.holder, hold.span()),
+                kind => {
+                    let heir = self.holder(hold.holder.owner(), kind);
                     self.transfer(hold, heir, hold.stamp);
                 }
             }

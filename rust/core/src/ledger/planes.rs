@@ -1,22 +1,22 @@
-//! Owners' accounts, and the roles of their planes.
+//! Owners' accounts, and the kinds of their planes.
 
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
 use super::copies::Copies;
-use super::remembered::{Memory, Recollection};
+use super::remembered::{Memory, Remembered};
 use crate::bits;
 use crate::config::Time;
 use crate::tree::{Holder, Owner};
 use crate::types::event::{StreamId, Tier};
 
-/// With more planes than this the sweep cannot wait. Live roles number a few thousand at most, so the
+/// With more planes than this the sweep cannot wait. Live kinds number a few thousand at most, so the
 /// limit in [`Holder::PLANES`] is never reached.
 const CROWDED_PLANES: usize = 512;
 
 /// Where blocks are cached, and who said so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shelf {
+pub struct Location {
     #[serde(rename = "feed")]
     pub stream: StreamId,
     pub tier: Tier,
@@ -27,20 +27,21 @@ pub struct Shelf {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Role {
+pub enum PlaneKind {
     /// Means nothing any more; free once the sweep has taken its blocks.
     #[default]
     Retired,
-    Cache(Shelf),
-    Recalled(Recollection),
-    /// Emptied at that time, and kept so that its names stay known.
+    Cache(Location),
+    #[serde(rename = "Recalled")]
+    Remembered(Remembered),
+    /// Emptied at that time, and kept so that its hashes stay known.
     Cleared(Time),
 }
 
-impl Role {
-    pub fn shelf(&self) -> Option<&Shelf> {
+impl PlaneKind {
+    pub fn location(&self) -> Option<&Location> {
         match self {
-            Self::Cache(shelf) => Some(shelf),
+            Self::Cache(location) => Some(location),
             _ => None,
         }
     }
@@ -48,7 +49,7 @@ impl Role {
 
 #[derive(Default)]
 pub struct Plane {
-    pub role: Role,
+    pub kind: PlaneKind,
     /// The tier on which queries see it, if they do.
     pub shown: Option<Tier>,
     pub blocks: usize,
@@ -65,15 +66,15 @@ pub struct Account {
 }
 
 impl Account {
-    pub(super) fn find(&self, role: Role) -> Option<usize> {
-        self.planes.iter().position(|plane| plane.role == role)
+    pub(super) fn find(&self, kind: PlaneKind) -> Option<usize> {
+        self.planes.iter().position(|plane| plane.kind == kind)
     }
 
     /// Whether the sweep has to empty this plane.
     pub(super) fn is_stale(&self, plane: usize) -> bool {
-        match self.planes[plane].role {
-            Role::Retired => true,
-            role @ Role::Cache(Shelf { confirmed: false, .. }) => self.find(role) != Some(plane),
+        match self.planes[plane].kind {
+            PlaneKind::Retired => true,
+            kind @ PlaneKind::Cache(Location { confirmed: false, .. }) => self.find(kind) != Some(plane),
             _ => false,
         }
     }
@@ -105,7 +106,7 @@ impl Ledger {
     }
 
     pub fn close(&mut self, owner: Owner) {
-        self.recast(owner, |_| Role::Retired);
+        self.recast(owner, |_| PlaneKind::Retired);
         self.account_mut(owner).open = false;
     }
 
@@ -158,8 +159,11 @@ impl Ledger {
         let Account { planes, away, .. } = self.account_mut(owner);
         let mut on_device = 0;
         for (at, plane) in (0..).zip(planes) {
-            let shelf = plane.role.shelf().filter(|shelf| shelf.confirmed && !away.contains(&shelf.stream));
-            plane.shown = shelf.map(|shelf| shelf.tier);
+            let location = plane
+                .kind
+                .location()
+                .filter(|location| location.confirmed && !away.contains(&location.stream));
+            plane.shown = location.map(|location| location.tier);
             on_device |= u64::from(plane.shown == Some(Tier::Npu)).unbounded_shl(at);
         }
         if !owner.is_pool() {
@@ -168,33 +172,33 @@ impl Ledger {
         }
     }
 
-    /// The owner's plane of this role, made if need be.
-    pub fn holder(&mut self, owner: Owner, role: Role) -> Holder {
-        let plane = self.account(owner).find(role).unwrap_or_else(|| {
+    /// The owner's plane of this kind, made if need be.
+    pub fn holder(&mut self, owner: Owner, kind: PlaneKind) -> Holder {
+        let plane = self.account(owner).find(kind).unwrap_or_else(|| {
             let account = self.account_mut(owner);
-            let is_free = |plane: &Plane| plane.role == Role::Retired && plane.blocks == 0;
+            let is_free = |plane: &Plane| plane.kind == PlaneKind::Retired && plane.blocks == 0;
             let free = account.planes.iter().position(is_free).unwrap_or(account.planes.len());
             assert!(free < Holder::PLANES, "an owner has too many planes");
             account.planes.resize_with(account.planes.len().max(free + 1), Plane::default);
-            account.planes[free].role = role;
+            account.planes[free].kind = kind;
             self.update_shown(owner);
             free
         });
         Holder::new(owner, plane)
     }
 
-    /// Gives each of an owner's planes the role that `change` says.
-    pub fn recast(&mut self, owner: Owner, change: impl Fn(&Plane) -> Role) {
+    /// Gives each of an owner's planes the kind that `change` says.
+    pub fn recast(&mut self, owner: Owner, change: impl Fn(&Plane) -> PlaneKind) {
         let account = self.account_mut(owner);
-        for plane in account.planes.iter_mut().filter(|plane| plane.role != Role::Retired) {
-            let role = change(plane);
-            if role == plane.role {
+        for plane in account.planes.iter_mut().filter(|plane| plane.kind != PlaneKind::Retired) {
+            let kind = change(plane);
+            if kind == plane.kind {
                 continue;
             }
-            if let Role::Recalled(kind) = plane.role {
-                account.memories[kind as usize] = Memory::default();
+            if let PlaneKind::Remembered(why) = plane.kind {
+                account.memories[why as usize] = Memory::default();
             }
-            plane.role = if plane.blocks == 0 { Role::Retired } else { role };
+            plane.kind = if plane.blocks == 0 { PlaneKind::Retired } else { kind };
             plane.copies = Copies::default();
         }
         self.update_shown(owner);
@@ -206,7 +210,7 @@ impl Ledger {
                 self.sweep(run);
             }
             let emptied = self.account_mut(owner).planes.iter_mut().filter(|plane| plane.blocks == 0);
-            emptied.filter(|plane| plane.shown.is_none()).for_each(|plane| plane.role = Role::Retired);
+            emptied.filter(|plane| plane.shown.is_none()).for_each(|plane| plane.kind = PlaneKind::Retired);
         }
     }
 

@@ -1,23 +1,23 @@
-//! Names that stay known for a while although no cache holds them.
+//! Engine hashes that stay known for a while although no cache holds them.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Ledger, Role};
+use super::{Account, Ledger, PlaneKind};
 use crate::bits;
 use crate::config::Time;
 use crate::tree::{LaneId, Owner, Span, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Recollection {
+pub enum Remembered {
     /// An offload may be announced, without tokens, after the device copy has gone.
     Evicted,
     /// Written to a pool, whose own event is still to come.
     Announced,
 }
 
-impl Recollection {
+impl Remembered {
     pub const ALL: [Self; 2] = [Self::Evicted, Self::Announced];
 }
 
@@ -63,21 +63,21 @@ impl Memory {
 }
 
 impl Account {
-    pub fn memory(&self, kind: Recollection) -> &Memory {
-        &self.memories[kind as usize]
+    pub fn memory(&self, why: Remembered) -> &Memory {
+        &self.memories[why as usize]
     }
 }
 
 impl Ledger {
-    pub fn remember(&mut self, owner: Owner, kind: Recollection, span: Span, now: Time) {
-        let holder = self.holder(owner, Role::Recalled(kind));
-        let number = self.account_mut(owner).memories[kind as usize].note(span, now);
+    pub fn remember(&mut self, owner: Owner, why: Remembered, span: Span, now: Time) {
+        let holder = self.holder(owner, PlaneKind::Remembered(why));
+        let number = self.account_mut(owner).memories[why as usize].note(span, now);
         let added = span.mask & !self.tree.hold_together(holder, span, number);
         self.plane_mut(holder).blocks += bits::count(added);
     }
 
-    pub fn forget_oldest(&mut self, owner: Owner, kind: Recollection) {
-        let memory = &mut self.account_mut(owner).memories[kind as usize];
+    pub fn forget_oldest(&mut self, owner: Owner, why: Remembered) {
+        let memory = &mut self.account_mut(owner).memories[why as usize];
         let Some(note) = memory.notes.pop_front() else { return };
         let number = memory.first_number;
         memory.first_number += 1;
@@ -85,11 +85,11 @@ impl Ledger {
         if memory.notes.len() < memory.notes.capacity() / 4 {
             memory.notes.shrink_to_fit();
         }
-        for (next, stage) in self.account(owner).memory(kind).notes.iter().zip(Stage::PIPELINE) {
-            self.tree.warm_lane(next.lane, stage);
+        for (next, stage) in self.account(owner).memory(why).notes.iter().zip(Stage::PIPELINE) {
+            self.tree.prefetch_lane(next.lane, stage);
         }
         let lane = Span { lane: note.lane, mask: u64::MAX };
-        for hold in self.owner_holds(owner, lane, |&role| role == Role::Recalled(kind)) {
+        for hold in self.owner_holds(owner, lane, |&kind| kind == PlaneKind::Remembered(why)) {
             if hold.stamp == number {
                 self.remove(hold.holder, hold.span());
             }
@@ -99,11 +99,11 @@ impl Ledger {
     /// Forgets evictions, but not the last `kept`.
     pub fn keep_last_evictions(&mut self, owner: Owner, kept: usize) {
         loop {
-            let memory = self.account(owner).memory(Recollection::Evicted);
+            let memory = self.account(owner).memory(Remembered::Evicted);
             if memory.notes.front().is_none_or(|oldest| memory.blocks - (oldest.blocks as usize) < kept) {
                 return;
             }
-            self.forget_oldest(owner, Recollection::Evicted);
+            self.forget_oldest(owner, Remembered::Evicted);
         }
     }
 }

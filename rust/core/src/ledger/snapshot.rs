@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Ledger, Plane, Role};
+use super::{Account, Ledger, Plane, PlaneKind};
 use crate::bits;
 use crate::error::{Error, sound};
 use crate::tree::{Hold, Holder, Owner, Tree};
@@ -13,7 +13,7 @@ use crate::types::hash::EngineHash;
 struct AccountSnapshot {
     open: bool,
     away: Vec<StreamId>,
-    planes: Vec<Role>,
+    planes: Vec<PlaneKind>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +28,7 @@ impl Ledger {
         let snapshot = |account: &Account| AccountSnapshot {
             open: account.open,
             away: account.away.clone(),
-            planes: account.planes.iter().map(|plane| plane.role).collect(),
+            planes: account.planes.iter().map(|plane| plane.kind).collect(),
         };
         let [workers, pools] =
             self.accounts.each_ref().map(|accounts| accounts.iter().map(snapshot).collect());
@@ -37,7 +37,7 @@ impl Ledger {
             for (index, plane) in account.planes.iter().enumerate() {
                 let holder = Holder::new(owner, index);
                 spare_copies
-                    .extend(plane.copies.iter().map(|(slot, count)| (holder, self.tree.name(slot), count)));
+                    .extend(plane.copies.iter().map(|(slot, count)| (holder, self.tree.hash(slot), count)));
             }
         }
         LedgerSnapshot { workers, pools, spare_copies }
@@ -45,8 +45,8 @@ impl Ledger {
 
     /// Appends the tree, in which a remembered hold is stamped with its time.
     pub fn save_tree(&self, out: &mut Vec<u8>) {
-        self.tree.save(out, |hold| match self.plane(hold.holder).role {
-            Role::Recalled(kind) => self.account(hold.holder.owner()).memory(kind).time_of(hold.stamp),
+        self.tree.save(out, |hold| match self.plane(hold.holder).kind {
+            PlaneKind::Remembered(why) => self.account(hold.holder.owner()).memory(why).time_of(hold.stamp),
             _ => hold.stamp,
         });
     }
@@ -59,10 +59,10 @@ impl Ledger {
             ledger.update_shown(owner);
         }
         ledger.count_holds()?;
-        for (holder, name, count) in snapshot.spare_copies {
-            let known = ledger.has_plane(holder).then(|| ledger.known_to(holder.owner(), name)).flatten();
+        for (holder, hash, count) in snapshot.spare_copies {
+            let known = ledger.has_plane(holder).then(|| ledger.known_to(holder.owner(), hash)).flatten();
             let span = known.ok_or_else(|| Error::damaged("a copy is of no block"))?.slot.span();
-            let holds = ledger.owner_holds(holder.owner(), span, |role| role.shelf().is_some());
+            let holds = ledger.owner_holds(holder.owner(), span, |kind| kind.location().is_some());
             sound(count > 0 && holds.iter().any(|hold| hold.holder == holder), "a copy is of no block")?;
             ledger.plane_mut(holder).copies.add(span, count);
         }
@@ -76,7 +76,7 @@ impl Ledger {
     }
 
     fn count_holds(&mut self) -> Result<(), Error> {
-        let mut recalled = Vec::new();
+        let mut remembered = Vec::new();
         let mut holds: Vec<Hold> = Vec::new();
         for run in 0..self.tree.run_bound() {
             self.tree.holds(run).clone_into(&mut holds);
@@ -84,14 +84,14 @@ impl Ledger {
                 sound(self.has_plane(hold.holder), "a hold has no holder")?;
                 let plane = self.plane_mut(hold.holder);
                 plane.blocks += bits::count(hold.mask);
-                if let Role::Recalled(kind) = plane.role {
-                    recalled.push((*hold, kind));
+                if let PlaneKind::Remembered(why) = plane.kind {
+                    remembered.push((*hold, why));
                 }
             }
         }
-        recalled.sort_by_key(|(hold, _)| hold.stamp);
-        for (hold, kind) in recalled {
-            self.remember(hold.holder.owner(), kind, hold.span(), hold.stamp);
+        remembered.sort_by_key(|(hold, _)| hold.stamp);
+        for (hold, why) in remembered {
+            self.remember(hold.holder.owner(), why, hold.span(), hold.stamp);
         }
         Ok(())
     }
@@ -101,11 +101,12 @@ fn load_accounts(snapshots: Vec<AccountSnapshot>) -> Result<Vec<Account>, Error>
     sound(snapshots.len() <= Owner::LIMIT, "it has too many owners")?;
     let load = |AccountSnapshot { open, away, planes }| {
         sound(planes.len() <= Holder::PLANES, "an owner has too many planes")?;
-        let planes = planes.into_iter().map(|role| Plane { role, ..Plane::default() }).collect();
+        let planes = planes.into_iter().map(|kind| Plane { kind, ..Plane::default() }).collect();
         let account = Account { planes, away, open, ..Account::default() };
         for (index, plane) in account.planes.iter().enumerate() {
-            let repeats = matches!(plane.role, Role::Recalled(_)) && account.find(plane.role) != Some(index);
-            sound(!repeats && (open || plane.role == Role::Retired), "a plane has an impossible role")?;
+            let repeats =
+                matches!(plane.kind, PlaneKind::Remembered(_)) && account.find(plane.kind) != Some(index);
+            sound(!repeats && (open || plane.kind == PlaneKind::Retired), "a plane has an impossible kind")?;
         }
         Ok(account)
     };

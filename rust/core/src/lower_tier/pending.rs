@@ -37,16 +37,16 @@ impl Pending {
     }
 
     /// A repeat starts the wait anew.
-    pub fn add(&mut self, name: EngineHash, pool: Owner, tier: Tier, now: Time) {
-        let mut waits = self.0.remove(&name).unwrap_or_default();
+    pub fn add(&mut self, hash: EngineHash, pool: Owner, tier: Tier, now: Time) {
+        let mut waits = self.0.remove(&hash).unwrap_or_default();
         waits.retain(|wait| (wait.pool, wait.tier) != (pool, tier));
         waits.push(Wait { pool, tier, since: now });
-        self.0.insert(name, waits);
+        self.0.insert(hash, waits);
     }
 
     /// Returns whether the block was waiting.
-    pub fn remove(&mut self, name: EngineHash, pool: Owner, tier: Tier) -> bool {
-        let Entry::Occupied(mut entry) = self.0.entry(name) else { return false };
+    pub fn remove(&mut self, hash: EngineHash, pool: Owner, tier: Tier) -> bool {
+        let Entry::Occupied(mut entry) = self.0.entry(hash) else { return false };
         let before = entry.get().len();
         entry.get_mut().retain(|wait| (wait.pool, wait.tier) != (pool, tier));
         let after = entry.get().len();
@@ -56,8 +56,8 @@ impl Pending {
         after < before
     }
 
-    pub fn take(&mut self, name: EngineHash) -> Waits {
-        self.0.remove(&name).unwrap_or_default()
+    pub fn take(&mut self, hash: EngineHash) -> Waits {
+        self.0.remove(&hash).unwrap_or_default()
     }
 
     pub fn drop_where(&mut self, chosen: impl Fn(&Wait) -> bool) {
@@ -67,7 +67,7 @@ impl Pending {
         });
     }
 
-    /// When the name that has been quiet for longest was last stored.
+    /// When the hash that has been quiet for longest was last stored.
     pub fn oldest(&self) -> Option<Time> {
         self.0.front().map(|(_, waits)| waits.last().map_or(0, |wait| wait.since))
     }

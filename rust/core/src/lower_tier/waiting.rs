@@ -7,20 +7,20 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::config::{Config, Time};
-use crate::ledger::Shelf;
+use crate::ledger::Location;
 use crate::types::event::{StreamId, Tier};
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// What a store says of its blocks.
 #[derive(Clone, Copy, Debug)]
 pub enum Claim {
-    Cached { shelf: Shelf, counted: bool },
+    Cached { location: Location, counted: bool },
     Announced,
 }
 
 impl Claim {
     pub fn is_device(self) -> bool {
-        matches!(self, Self::Cached { shelf: Shelf { tier: Tier::Npu, .. }, .. })
+        matches!(self, Self::Cached { location: Location { tier: Tier::Npu, .. }, .. })
     }
 }
 
@@ -35,10 +35,11 @@ pub struct Edge {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Orphan {
-    /// None if the block waits for another event to place its name.
+    /// None if the block waits for another event to place its hash.
     pub edge: Option<Edge>,
     /// With the number of copies.
-    pub shelves: SmallVec<(Shelf, u32), 1>,
+    #[serde(rename = "shelves")]
+    pub locations: SmallVec<(Location, u32), 1>,
     announced: Option<Time>,
     evicted: Option<Time>,
     since: Time,
@@ -51,16 +52,16 @@ impl Orphan {
 
     pub fn is_alive(&self, now: Time, config: &Config) -> bool {
         let is_recent = |at| self.edge.is_some() && now.saturating_sub(at) < config.content_ttl;
-        !self.shelves.is_empty() || self.is_announced(now, config) || self.evicted.is_some_and(is_recent)
+        !self.locations.is_empty() || self.is_announced(now, config) || self.evicted.is_some_and(is_recent)
     }
 
     pub fn claim(&mut self, claim: Claim, now: Time) {
         match claim {
             Claim::Announced => self.announced = Some(now),
-            Claim::Cached { shelf, counted } => {
-                match self.shelves.iter_mut().find(|(held, _)| *held == shelf) {
+            Claim::Cached { location, counted } => {
+                match self.locations.iter_mut().find(|(held, _)| *held == location) {
                     Some((_, copies)) => *copies = copies.saturating_add(counted.into()),
-                    None => self.shelves.push((shelf, 1)),
+                    None => self.locations.push((location, 1)),
                 }
             }
         }
@@ -93,21 +94,21 @@ impl Waiting {
         self.children.len()
     }
 
-    pub fn edge(&self, name: EngineHash) -> Option<Edge> {
-        self.orphans.get(&name)?.edge
+    pub fn edge(&self, hash: EngineHash) -> Option<Edge> {
+        self.orphans.get(&hash)?.edge
     }
 
-    /// The orphan of this name, which takes `edge` unless it has one that stands.
-    pub fn entry(&mut self, name: EngineHash, edge: Option<Edge>, now: Time) -> &mut Orphan {
-        let old = self.edge(name);
+    /// The orphan of this hash, which takes `edge` unless it has one that stands.
+    pub fn entry(&mut self, hash: EngineHash, edge: Option<Edge>, now: Time) -> &mut Orphan {
+        let old = self.edge(hash);
         let new = edge.filter(|edge| edge.firm || old.is_none()).or(old);
         if old.map(|edge| edge.parent) != new.map(|edge| edge.parent) {
-            self.unlink(name, old);
+            self.unlink(hash, old);
             if let Some(edge) = new {
-                self.children.entry(edge.parent).or_default().push(name);
+                self.children.entry(edge.parent).or_default().push(hash);
             }
         }
-        let orphan = match self.orphans.entry(name) {
+        let orphan = match self.orphans.entry(hash) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Orphan { since: now, ..Orphan::default() }),
         };
@@ -115,23 +116,23 @@ impl Waiting {
         orphan
     }
 
-    /// Whether a chain of `names` after `parent` would make a waiting block its own ancestor.
-    pub fn closes_cycle(&self, parent: EngineHash, names: &[EngineHash]) -> bool {
-        let parents = std::iter::once(&parent).chain(names);
-        let is_new_link = |&(name, &parent): &(&EngineHash, &EngineHash)| {
-            self.children.contains_key(name) && self.edge(*name).is_none_or(|edge| edge.parent != parent)
+    /// Whether a chain of `hashes` after `parent` would make a waiting block its own ancestor.
+    pub fn closes_cycle(&self, parent: EngineHash, hashes: &[EngineHash]) -> bool {
+        let parents = std::iter::once(&parent).chain(hashes);
+        let is_new_link = |&(hash, &parent): &(&EngineHash, &EngineHash)| {
+            self.children.contains_key(hash) && self.edge(*hash).is_none_or(|edge| edge.parent != parent)
         };
-        if !names.iter().zip(parents).any(|link| is_new_link(&link)) {
+        if !hashes.iter().zip(parents).any(|link| is_new_link(&link)) {
             return false;
         }
-        let names: hashbrown::HashSet<_> = names.iter().collect();
-        let ancestors = std::iter::successors(Some(parent), |&name| Some(self.edge(name)?.parent));
-        ancestors.take(self.len() + 1).any(|ancestor| names.contains(&ancestor))
+        let hashes: hashbrown::HashSet<_> = hashes.iter().collect();
+        let ancestors = std::iter::successors(Some(parent), |&hash| Some(self.edge(hash)?.parent));
+        ancestors.take(self.len() + 1).any(|ancestor| hashes.contains(&ancestor))
     }
 
-    pub fn take(&mut self, name: EngineHash) -> Option<Orphan> {
-        let orphan = self.orphans.remove(&name)?;
-        self.unlink(name, orphan.edge);
+    pub fn take(&mut self, hash: EngineHash) -> Option<Orphan> {
+        let orphan = self.orphans.remove(&hash)?;
+        self.unlink(hash, orphan.edge);
         if self.orphans.len() + 64 < self.orphans.capacity() / 4 {
             self.orphans.shrink_to_fit();
             self.children.shrink_to_fit();
@@ -141,51 +142,51 @@ impl Waiting {
 
     pub fn take_children(&mut self, parent: EngineHash) -> Vec<(EngineHash, Orphan)> {
         let children = self.children.remove(&parent).unwrap_or_default();
-        children.into_iter().filter_map(|name| Some((name, self.take(name)?))).collect()
+        children.into_iter().filter_map(|hash| Some((hash, self.take(hash)?))).collect()
     }
 
-    fn unlink(&mut self, name: EngineHash, edge: Option<Edge>) {
+    fn unlink(&mut self, hash: EngineHash, edge: Option<Edge>) {
         if let Some(edge) = edge {
             self.children.entry(edge.parent).and_replace_entry_with(|_, mut siblings| {
-                siblings.retain(|sibling| *sibling != name);
+                siblings.retain(|sibling| *sibling != hash);
                 (!siblings.is_empty()).then_some(siblings)
             });
         }
     }
 
-    /// As the ledger's `evict`. Returns whether the block was on one of the shelves.
+    /// As the ledger's `evict`. Returns whether the block was on one of the locations.
     pub fn evict(
         &mut self,
-        name: EngineHash,
-        chosen: impl Fn(&Shelf) -> bool,
+        hash: EngineHash,
+        chosen: impl Fn(&Location) -> bool,
         counted: Option<StreamId>,
         now: Time,
     ) -> bool {
-        let Some(orphan) = self.orphans.get_mut(&name) else { return false };
+        let Some(orphan) = self.orphans.get_mut(&hash) else { return false };
         let mut found = false;
-        orphan.shelves.retain_mut(|(shelf, copies)| {
-            if chosen(shelf) {
+        orphan.locations.retain_mut(|(location, copies)| {
+            if chosen(location) {
                 found = true;
-                *copies = if counted == Some(shelf.stream) { copies.saturating_sub(1) } else { 0 };
+                *copies = if counted == Some(location.stream) { copies.saturating_sub(1) } else { 0 };
             }
             *copies > 0
         });
         if found {
             orphan.remember(now);
         }
-        if orphan.shelves.is_empty() && orphan.edge.is_none() {
-            self.take(name);
+        if orphan.locations.is_empty() && orphan.edge.is_none() {
+            self.take(hash);
         }
         found
     }
 
-    /// Moves every block to the shelf that `change` gives, or off its shelf.
-    pub fn reshelve(&mut self, change: impl Fn(Shelf) -> Option<Shelf>, now: Time) {
+    /// Moves every block to the location that `change` gives, or off its location.
+    pub fn relocate(&mut self, change: impl Fn(Location) -> Option<Location>, now: Time) {
         for orphan in self.orphans.values_mut() {
-            for (old, copies) in std::mem::take(&mut orphan.shelves) {
+            for (old, copies) in std::mem::take(&mut orphan.locations) {
                 match change(old) {
-                    Some(shelf) if shelf.confirmed => orphan.shelves.push((shelf, copies)),
-                    Some(shelf) => orphan.claim(Claim::Cached { shelf, counted: false }, now),
+                    Some(location) if location.confirmed => orphan.locations.push((location, copies)),
+                    Some(location) => orphan.claim(Claim::Cached { location, counted: false }, now),
                     None => orphan.remember(now),
                 }
             }
@@ -194,8 +195,8 @@ impl Waiting {
 
     pub fn expire(&mut self, now: Time, config: &Config) {
         let dead = self.orphans.iter().filter(|(_, orphan)| !orphan.is_alive(now, config));
-        for name in dead.map(|(&name, _)| name).collect::<Vec<_>>() {
-            self.take(name);
+        for hash in dead.map(|(&hash, _)| hash).collect::<Vec<_>>() {
+            self.take(hash);
         }
     }
 
@@ -204,8 +205,8 @@ impl Waiting {
     }
 
     pub fn drop_oldest(&mut self) {
-        if let Some((&name, _)) = self.orphans.front() {
-            self.take(name);
+        if let Some((&hash, _)) = self.orphans.front() {
+            self.take(hash);
         }
     }
 }
@@ -213,8 +214,8 @@ impl Waiting {
 impl From<Vec<(EngineHash, Orphan)>> for Waiting {
     fn from(orphans: Vec<(EngineHash, Orphan)>) -> Self {
         let mut waiting = Self::default();
-        for (name, orphan) in orphans {
-            let entry = waiting.entry(name, orphan.edge, orphan.since);
+        for (hash, orphan) in orphans {
+            let entry = waiting.entry(hash, orphan.edge, orphan.since);
             *entry = Orphan { edge: entry.edge, ..orphan };
         }
         waiting

@@ -29,7 +29,7 @@ pub struct Groups {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Placing {
     ByContent,
-    ByName,
+    ByHash,
 }
 
 impl Groups {
@@ -95,12 +95,12 @@ impl Groups {
         let stride = group.and_then(|index| self.find(index)).map_or(Ok(1), |group| self.stride(group))?;
         let fits =
             store.block_size == 0 || store.block_size as usize == stride * self.shape.block_size as usize;
-        // A placeholder's size says nothing: its names are all that it has.
+        // A placeholder's size says nothing: its hashes are all that it has.
         if !fits && (on_device || !store.contents.is_empty()) {
             return Err(Skip::BlockSizeMismatch);
         }
         let is_hashed_alike = stride == 1 && store.eagle == self.shape.eagle && !store.contents.is_empty();
-        Ok(if is_hashed_alike { Placing::ByContent } else { Placing::ByName })
+        Ok(if is_hashed_alike { Placing::ByContent } else { Placing::ByHash })
     }
 
     /// Returns whether there was anything to learn.

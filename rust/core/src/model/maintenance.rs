@@ -8,7 +8,7 @@ use hashbrown::HashSet;
 use super::ModelIndex;
 use crate::bits;
 use crate::config::{SLICE_BLOCKS, Time};
-use crate::ledger::{Holds, Recollection, Role};
+use crate::ledger::{Holds, PlaneKind, Remembered};
 use crate::tree::{Hold, Owner, RunId};
 use crate::types::event::Tier;
 
@@ -16,7 +16,7 @@ use crate::types::event::Tier;
 const SWEEPS_PER_POOL_TTL: Time = 32;
 
 #[derive(Default)]
-pub struct Upkeep {
+pub struct Maintenance {
     /// How many more blocks may come to wait or be remembered before the cap is checked again.
     allowance: usize,
     sweep: Option<Sweep>,
@@ -43,7 +43,7 @@ enum Queue {
     Pending,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub fn count_additions(&mut self, blocks: usize) {
         self.allowance = self.allowance.saturating_sub(blocks);
     }
@@ -52,7 +52,7 @@ impl Upkeep {
 impl ModelIndex {
     /// Does one slice of what is due, and returns whether more is.
     pub fn maintain(&mut self, now: Time) -> bool {
-        if self.upkeep.sweep.is_some() {
+        if self.maintenance.sweep.is_some() {
             self.sweep_slice(now);
             return true;
         }
@@ -61,13 +61,13 @@ impl ModelIndex {
 
     /// Applies the cap on waiting and remembered hashes, if enough have come to make that worthwhile.
     pub fn keep_within_cap(&mut self) {
-        if self.upkeep.allowance > 0 {
+        if self.maintenance.allowance > 0 {
             return;
         }
         let total: usize = self.queues().map(|queue| self.queue_state(queue).1).sum();
         let cap = self.config.max_waiting_hashes;
         // Counting visits every owner, so a full index is let go a thousandth over.
-        self.upkeep.allowance = cap.saturating_sub(total).max(cap / 1024);
+        self.maintenance.allowance = cap.saturating_sub(total).max(cap / 1024);
         let mut excess = total.saturating_sub(cap);
         if excess == 0 {
             return;
@@ -88,19 +88,19 @@ impl ModelIndex {
 
     /// The time of its oldest entry, and its length.
     fn queue_state(&self, queue: Queue) -> (Option<Time>, usize) {
-        let memory = |owner, kind| {
-            let memory = self.ledger.account(owner).memory(kind);
+        let memory = |owner, why| {
+            let memory = self.ledger.account(owner).memory(why);
             (memory.oldest(), memory.blocks())
         };
         match queue {
             Queue::Cleared(owner) => {
-                self.ledger.account(owner).planes.iter().fold((None, 0), |state, plane| match plane.role {
-                    Role::Cleared(at) => (Some(at), state.1 + plane.blocks),
+                self.ledger.account(owner).planes.iter().fold((None, 0), |state, plane| match plane.kind {
+                    PlaneKind::Cleared(at) => (Some(at), state.1 + plane.blocks),
                     _ => state,
                 })
             }
-            Queue::Evicted(owner) => memory(owner, Recollection::Evicted),
-            Queue::Announced(owner) => memory(owner, Recollection::Announced),
+            Queue::Evicted(owner) => memory(owner, Remembered::Evicted),
+            Queue::Announced(owner) => memory(owner, Remembered::Announced),
             Queue::Waiting(owner) => {
                 (self.workers[owner].waiting.oldest(), self.workers[owner].waiting.len())
             }
@@ -114,11 +114,11 @@ impl ModelIndex {
         match queue {
             Queue::Cleared(owner) => {
                 self.ledger.recast(owner, |plane| {
-                    if let Role::Cleared(_) = plane.role { Role::Retired } else { plane.role }
+                    if let PlaneKind::Cleared(_) = plane.kind { PlaneKind::Retired } else { plane.kind }
                 });
             }
-            Queue::Evicted(owner) => self.ledger.forget_oldest(owner, Recollection::Evicted),
-            Queue::Announced(owner) => self.ledger.forget_oldest(owner, Recollection::Announced),
+            Queue::Evicted(owner) => self.ledger.forget_oldest(owner, Remembered::Evicted),
+            Queue::Announced(owner) => self.ledger.forget_oldest(owner, Remembered::Announced),
             Queue::Waiting(owner) => self.workers[owner].waiting.drop_oldest(),
             Queue::Pending => self.pending.drop_oldest(),
         }
@@ -151,16 +151,16 @@ impl ModelIndex {
     fn check_waiting_slice(&mut self, now: Time) -> bool {
         let interval =
             self.config.maintenance_interval.min(self.config.content_ttl).min(self.config.offload_ttl);
-        if self.upkeep.next_worker.is_none()
-            && now.abs_diff(self.upkeep.last_waiting_check) >= interval.max(1)
+        if self.maintenance.next_worker.is_none()
+            && now.abs_diff(self.maintenance.last_waiting_check) >= interval.max(1)
         {
-            (self.upkeep.next_worker, self.upkeep.last_waiting_check) = (Some(0), now);
+            (self.maintenance.next_worker, self.maintenance.last_waiting_check) = (Some(0), now);
         }
-        let Some(first) = self.upkeep.next_worker.take() else { return false };
+        let Some(first) = self.maintenance.next_worker.take() else { return false };
         let mut done = 0;
         for (owner, worker) in self.workers.iter_mut().skip_while(|(owner, _)| owner.index() < first) {
             if done >= SLICE_BLOCKS {
-                self.upkeep.next_worker = Some(owner.index());
+                self.maintenance.next_worker = Some(owner.index());
                 return true;
             }
             done += worker.waiting.len();
@@ -172,7 +172,7 @@ impl ModelIndex {
 
     fn close_empty_backends(&mut self) {
         let is_empty =
-            |&pool: &Owner| self.ledger.account(pool).blocks(|plane| plane.role != Role::Retired) == 0;
+            |&pool: &Owner| self.ledger.account(pool).blocks(|plane| plane.kind != PlaneKind::Retired) == 0;
         let mut empty: HashSet<_> = self.pools.iter().map(|(pool, _)| pool).filter(is_empty).collect();
         for wait in self.pending.waits() {
             if empty.is_empty() {
@@ -192,9 +192,9 @@ impl ModelIndex {
         for (owner, account) in self.ledger.accounts() {
             all += account.blocks(|_| true);
             stale += account.stale_blocks();
-            pooled += account.blocks(|plane| owner.is_pool() && plane.role.shelf().is_some());
+            pooled += account.blocks(|plane| owner.is_pool() && plane.kind.location().is_some());
         }
-        let since = now.abs_diff(self.upkeep.last_sweep);
+        let since = now.abs_diff(self.maintenance.last_sweep);
         let excess = pooled.saturating_sub(self.config.max_pool_blocks);
         let is_due = stale * 16 > all
             || stale > 0 && since >= self.config.maintenance_interval
@@ -202,16 +202,16 @@ impl ModelIndex {
             || excess > 0 && since > 0;
         if is_due {
             let (cap_stamp, cap_ties) = self.oldest_pool_blocks(excess);
-            self.upkeep.sweep = Some(Sweep { next_run: 0, cap_stamp, cap_ties });
-            self.upkeep.last_sweep = now;
+            self.maintenance.sweep = Some(Sweep { next_run: 0, cap_stamp, cap_ties });
+            self.maintenance.last_sweep = now;
         }
         is_due
     }
 
     fn pool_holds(&self, run: RunId) -> impl Iterator<Item = &Hold> {
         let pooled =
-            self.ledger.tree.holds(run).iter().rev().take_while(|hold| hold.holder.owner().is_pool());
-        pooled.filter(|hold| self.ledger.plane(hold.holder).role.shelf().is_some())
+            self.ledger.tree().holds(run).iter().rev().take_while(|hold| hold.holder.owner().is_pool());
+        pooled.filter(|hold| self.ledger.plane(hold.holder).kind.location().is_some())
     }
 
     /// The stamp before which fewer than `count` pool blocks lie, and how many more make up that count.
@@ -219,7 +219,7 @@ impl ModelIndex {
         if count == 0 {
             return (0, 0);
         }
-        let holds = (0..self.ledger.tree.run_bound()).flat_map(|run| self.pool_holds(run));
+        let holds = (0..self.ledger.tree().run_bound()).flat_map(|run| self.pool_holds(run));
         let mut ages: BinaryHeap<_> =
             holds.map(|hold| Reverse((hold.stamp, bits::count(hold.mask)))).collect();
         let (mut stamp, mut ties) = (0, 0);
@@ -231,15 +231,15 @@ impl ModelIndex {
     }
 
     fn sweep_slice(&mut self, now: Time) {
-        let Some(mut sweep) = self.upkeep.sweep.take() else { return };
+        let Some(mut sweep) = self.maintenance.sweep.take() else { return };
         let mut done = 0;
-        while sweep.next_run < self.ledger.tree.run_bound() {
+        while sweep.next_run < self.ledger.tree().run_bound() {
             if done >= SLICE_BLOCKS {
-                self.upkeep.sweep = Some(sweep);
+                self.maintenance.sweep = Some(sweep);
                 return;
             }
             let run = sweep.next_run;
-            done += 1 + self.ledger.tree.holds(run).len();
+            done += 1 + self.ledger.tree().holds(run).len();
             done += self.ledger.sweep(run);
             done += self.age_pools(run, &mut sweep, now);
             sweep.next_run += 1;
@@ -254,7 +254,7 @@ impl ModelIndex {
         }
         let is_on_device = |hold: &&Hold| self.ledger.plane(hold.holder).shown == Some(Tier::Npu);
         let on_device =
-            self.ledger.tree.holds(run).iter().filter(is_on_device).fold(0, |mask, hold| mask | hold.mask);
+            self.ledger.tree().holds(run).iter().filter(is_on_device).fold(0, |mask, hold| mask | hold.mask);
         let mut dropped = 0;
         for hold in pooled {
             let mut gone = if now.saturating_sub(hold.stamp) >= self.config.pool_ttl {

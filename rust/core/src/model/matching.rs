@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::groups::Group;
-use super::path::{Leg, PoolMasks, Trail};
+use super::path::{Path, PoolMasks, Segment};
 use super::{ModelIndex, Worker};
 use crate::bits;
 use crate::ledger::Plane;
@@ -55,9 +55,9 @@ impl Scale {
     }
 }
 
-/// One worker's sight of a trail.
-struct Sight<'a> {
-    trail: &'a Trail<'a>,
+/// One worker's view of a path.
+struct WorkerView<'a> {
+    path: &'a Path<'a>,
     owner: Owner,
     worker: &'a Worker,
     planes: &'a [Plane],
@@ -68,52 +68,58 @@ struct Sight<'a> {
     pools: SmallVec<&'a PoolMasks, 3>,
 }
 
-impl Sight<'_> {
-    /// The blocks of a leg that the worker has on a tier, for a group; `unnamed` adds those of no named group.
+impl WorkerView<'_> {
+    /// The blocks of a segment that the worker has on a tier, for a group; `unnamed` adds those of no named group.
     #[inline(always)]
     #[expect(clippy::inline_always, reason = "it is the inner loop of every walk")]
-    fn held(&self, leg: &Leg, tier: Tier, group: u8, unnamed: bool) -> u64 {
+    fn held(&self, segment: &Segment, tier: Tier, group: u8, unnamed: bool) -> u64 {
         let mut mask = 0;
-        let holds = if tier == Tier::Npu || self.offloads { leg.holds_from(self.owner) } else { &[] };
+        let holds = if tier == Tier::Npu || self.offloads { segment.holds_from(self.owner) } else { &[] };
         for hold in holds.iter().take_while(|hold| hold.holder.owner() == self.owner) {
             let plane = &self.planes[hold.holder.plane()];
-            let is_of_group =
-                || plane.role.shelf().and_then(|shelf| shelf.group).map_or(unnamed, |named| named == group);
+            let is_of_group = || {
+                plane
+                    .kind
+                    .location()
+                    .and_then(|location| location.group)
+                    .map_or(unnamed, |named| named == group)
+            };
             if plane.shown == Some(tier) && is_of_group() {
                 mask |= hold.mask;
             }
         }
         if tier != Tier::Npu {
-            for masks in self.pools.iter().filter_map(|pool| pool.get(leg.number)) {
+            for masks in self.pools.iter().filter_map(|pool| pool.get(segment.number)) {
                 mask |= masks[usize::from(tier == Tier::Disk)];
             }
         }
         mask
     }
 
-    fn held_for(&self, leg: &Leg, tiers: &[Tier], group: &Group) -> u64 {
+    fn held_for(&self, segment: &Segment, tiers: &[Tier], group: &Group) -> u64 {
         let unnamed = group.attention == Attention::Full || self.worker.options.restores_all_groups;
-        tiers.iter().fold(0, |mask, &tier| mask | self.held(leg, tier, group.index, unnamed))
+        tiers.iter().fold(0, |mask, &tier| mask | self.held(segment, tier, group.index, unnamed))
     }
 
     /// How far full attention goes on from `from` on one tier.
     #[inline]
     fn extent(&self, from: usize, tier: Tier) -> usize {
         if let Some(group) = self.sole {
-            return self.trail.extent(from, |leg| self.held(leg, tier, group, true));
+            return self.path.extent(from, |segment| self.held(segment, tier, group, true));
         }
         let groups =
             || self.worker.groups.followed().filter(|&(_, stride)| stride == 1).map(|(group, _)| group);
         let mut full = groups().filter(|group| group.attention == Attention::Full).peekable();
         if full.peek().is_some() {
-            full.map(|group| self.trail.extent(from, |leg| self.held_for(leg, &[tier], group)))
+            full.map(|group| self.path.extent(from, |segment| self.held_for(segment, &[tier], group)))
                 .min()
                 .unwrap_or(from)
         } else if tier == Tier::Npu {
-            self.trail.len()
+            self.path.len()
         } else {
-            self.trail
-                .extent(from, |leg| groups().fold(0, |mask, group| mask | self.held_for(leg, &[tier], group)))
+            self.path.extent(from, |segment| {
+                groups().fold(0, |mask, group| mask | self.held_for(segment, &[tier], group))
+            })
         }
     }
 
@@ -148,14 +154,14 @@ impl Sight<'_> {
         if needed == 0 {
             return end - end % stride;
         }
-        let held = |leg: &Leg| self.held_for(leg, tiers, group);
+        let held = |segment: &Segment| self.held_for(segment, tiers, group);
         let end = self
-            .trail
-            .last(0..end, |leg| held(leg) & bits::strided(leg.start, stride))
+            .path
+            .last(0..end, |segment| held(segment) & bits::strided(segment.start, stride))
             .map_or(0, |last| last + 1);
         let window = end.saturating_sub(needed.saturating_mul(stride))..end;
-        self.trail
-            .last(window, |leg| !held(leg) & bits::strided(leg.start, stride))
+        self.path
+            .last(window, |segment| !held(segment) & bits::strided(segment.start, stride))
             .map_or(end, |hole| hole + 1 - stride)
     }
 
@@ -207,25 +213,25 @@ impl ModelIndex {
         query: &Query,
         paths: impl Iterator<Item = (Shape, &'a [ContentHash])>,
     ) -> Matches {
-        let seating = self.seating();
-        let mut matches = Matches::new(seating.worker_list.clone());
-        for (shape, path) in paths {
-            let trail = Trail::new(self, path);
+        let worker_order = self.worker_order();
+        let mut matches = Matches::new(worker_order.worker_list.clone());
+        for (shape, contents) in paths {
+            let path = Path::new(self, contents);
             let Some(number) =
-                seating.shapes.iter().position(|&other| other == shape).filter(|_| trail.len() > 0)
+                worker_order.shapes.iter().position(|&other| other == shape).filter(|_| path.len() > 0)
             else {
                 continue;
             };
             let scale = Scale::new(shape, query);
-            let device_ends = trail.device_ends(&self.ledger, self.workers.bound());
-            let seats = seating.seats.iter().enumerate().filter(|(_, seat)| seat.1 as usize == number);
+            let device_ends = path.device_ends(&self.ledger, self.workers.bound());
+            let seats = worker_order.seats.iter().enumerate().filter(|(_, seat)| seat.1 as usize == number);
             let seats = seats.map(|(seat, (owner, _))| (seat, owner.index()));
-            if self.has_lower_tier || seating.any_hybrid {
+            if self.has_lower_tier || worker_order.any_hybrid {
                 let mut answers = vec![Match::default(); self.workers.bound()];
                 for (owner, worker) in self.workers.iter().filter(|(_, worker)| worker.groups.shape == shape)
                 {
                     answers[owner.index()] =
-                        self.answer(&trail, owner, worker, device_ends[owner.index()] as usize, scale);
+                        self.answer(&path, owner, worker, device_ends[owner.index()] as usize, scale);
                 }
                 matches.fill(seats.map(|(seat, owner)| (seat, &answers[owner])), Match::clone);
             } else {
@@ -237,25 +243,23 @@ impl ModelIndex {
     }
 
     #[inline]
-    fn answer(&self, trail: &Trail, owner: Owner, worker: &Worker, device_end: usize, scale: Scale) -> Match {
+    fn answer(&self, path: &Path, owner: Owner, worker: &Worker, device_end: usize, scale: Scale) -> Match {
         let (planes, sole) = (&self.ledger.account(owner).planes, worker.groups.sole());
         let offloads = planes.iter().any(|plane| plane.shown.is_some_and(|tier| tier != Tier::Npu));
-        let mut sight = Sight { trail, owner, worker, planes, sole, offloads, pools: SmallVec::new() };
+        let mut view = WorkerView { path, owner, worker, planes, sole, offloads, pools: SmallVec::new() };
         let npu_end = match sole {
             Some(_) => device_end,
-            None if worker.groups.is_plausible() => {
-                sight.boundary(0, sight.extent(0, Tier::Npu), &[Tier::Npu])
-            }
+            None if worker.groups.is_plausible() => view.boundary(0, view.extent(0, Tier::Npu), &[Tier::Npu]),
             None => return Match::default(),
         };
         let mut found = scale.on_device(npu_end);
-        sight.pools.extend(worker.audiences().filter_map(|audience| trail.pool(audience)));
-        if offloads || !sight.pools.is_empty() {
-            sight.add_lower_tiers(&mut found, npu_end, scale, self.config.count_segments);
+        view.pools.extend(worker.audiences().filter_map(|audience| path.pool(audience)));
+        if offloads || !view.pools.is_empty() {
+            view.add_lower_tiers(&mut found, npu_end, scale, self.config.count_segments);
         }
-        if let Some(shared) = trail.pool(Audience::Shared) {
-            sight.pools.push(shared);
-            let end = scale.of(sight.usable_end(npu_end));
+        if let Some(shared) = path.pool(Audience::Shared) {
+            view.pools.push(shared);
+            let end = scale.of(view.usable_end(npu_end));
             found.shared_end = if u64::from(end) * scale.worth > found.matched_tokens { end } else { 0 };
         }
         found

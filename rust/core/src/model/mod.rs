@@ -18,13 +18,13 @@ use std::sync::OnceLock;
 
 use serde::Serialize;
 
-use self::maintenance::Upkeep;
+use self::maintenance::Maintenance;
 pub use self::snapshot::ModelSnapshot;
 pub use self::status::{Holdings, ModelCounts};
 pub use self::workers::{Offload, Options};
-use self::workers::{Seating, Worker, Workers};
+use self::workers::{Worker, WorkerOrder, Workers};
 use crate::config::{Config, Time};
-use crate::ledger::{Ledger, Role};
+use crate::ledger::{Ledger, PlaneKind};
 use crate::lower_tier::{Pending, Pools, Waiting};
 use crate::tree::{Owner, Span, Stage};
 use crate::types::event::{Batch, EngineEvent, Event, Medium, PoolEvent, Remove, Skip, StreamId, Tier};
@@ -32,7 +32,7 @@ use crate::types::hash::Shape;
 use crate::types::host::Host;
 
 /// More requests for memory than this are not in flight at once anyway.
-const WARMED_EVENTS: usize = 16;
+const PREFETCHED_EVENTS: usize = 16;
 
 /// Where events come from, and when.
 #[derive(Clone, Copy)]
@@ -84,8 +84,8 @@ pub struct ModelIndex {
     /// Pool blocks that met their engine event, by the pool's stream.
     joined: BTreeMap<StreamId, u64>,
     has_lower_tier: bool,
-    seating: OnceLock<Seating>,
-    upkeep: Upkeep,
+    worker_order: OnceLock<WorkerOrder>,
+    maintenance: Maintenance,
     /// Kept between stores, to save an allocation.
     spare_spans: Vec<Span>,
 }
@@ -98,14 +98,14 @@ impl ModelIndex {
     pub fn add_worker(&mut self, member: u64, instance: &str, rank: u32, block_size: u32) -> Option<Owner> {
         let owner = self.ledger.open(false)?;
         self.workers.set(owner, Some(Worker::new(member, instance, rank, block_size)));
-        self.seating.take();
+        self.worker_order.take();
         Some(owner)
     }
 
     pub fn remove_worker(&mut self, owner: Owner) {
         self.workers.set(owner, None);
         self.ledger.close(owner);
-        self.seating.take();
+        self.worker_order.take();
     }
 
     pub fn configure(&mut self, owner: Owner, options: Options, host: Option<Host>) {
@@ -113,13 +113,13 @@ impl ModelIndex {
         (worker.options, worker.host) = (options, host);
     }
 
-    fn seating(&self) -> &Seating {
-        self.seating.get_or_init(|| Seating::new(&self.workers))
+    fn worker_order(&self) -> &WorkerOrder {
+        self.worker_order.get_or_init(|| WorkerOrder::new(&self.workers))
     }
 
     /// The ways in which the workers cut prompts.
     pub fn shapes(&self) -> &[Shape] {
-        &self.seating().shapes
+        &self.worker_order().shapes
     }
 
     pub fn shape(&self, owner: Owner) -> Shape {
@@ -135,31 +135,35 @@ impl ModelIndex {
         if !groups.learn(on_device) {
             return false;
         }
-        self.seating.take();
+        self.worker_order.take();
         if self.shape(source.owner) == shape {
             return false;
         }
-        let had_blocks = self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some()) > 0;
-        self.ledger.recast(source.owner, |_| Role::Retired);
+        let had_blocks =
+            self.ledger.account(source.owner).blocks(|plane| plane.kind.location().is_some()) > 0;
+        self.ledger.recast(source.owner, |_| PlaneKind::Retired);
         self.workers[source.owner].waiting = Waiting::default();
         had_blocks
     }
 
     /// Asks for memory that the first events of a batch will need.
-    pub fn warm(&self, batch: &Batch, stage: Stage) {
-        let tree = &self.ledger.tree;
-        for event in batch.events.iter().take(WARMED_EVENTS) {
+    pub fn prefetch(&self, batch: &Batch, stage: Stage) {
+        let tree = self.ledger.tree();
+        for event in batch.events.iter().take(PREFETCHED_EVENTS) {
             match event {
                 Event::Engine(EngineEvent::Store(store)) => {
-                    store.parent.into_iter().for_each(|parent| tree.warm_block(parent, stage));
-                    batch.names[store.names.clone()]
+                    store.parent.into_iter().for_each(|parent| tree.prefetch_block(parent, stage));
+                    batch.hashes[store.hashes.clone()]
                         .iter()
                         .take(1)
-                        .for_each(|&name| tree.warm_new(name, stage));
+                        .for_each(|&hash| tree.prefetch_new(hash, stage));
                 }
-                Event::Engine(EngineEvent::Remove(Remove { names, .. }))
-                | Event::Pool(PoolEvent { names, .. }) => {
-                    batch.names[names.clone()].iter().take(1).for_each(|&name| tree.warm_block(name, stage));
+                Event::Engine(EngineEvent::Remove(Remove { hashes, .. }))
+                | Event::Pool(PoolEvent { hashes, .. }) => {
+                    batch.hashes[hashes.clone()]
+                        .iter()
+                        .take(1)
+                        .for_each(|&hash| tree.prefetch_block(hash, stage));
                 }
                 Event::Engine(EngineEvent::Clear(_)) => {}
             }
@@ -176,7 +180,7 @@ impl ModelIndex {
         match event {
             EngineEvent::Store(store) => self.store(source, store, batch, tally),
             EngineEvent::Remove(remove) => {
-                self.remove(source, remove, &batch.names[remove.names.clone()], tally)
+                self.remove(source, remove, &batch.hashes[remove.hashes.clone()], tally)
             }
             EngineEvent::Clear(medium) => {
                 self.clear(source, source.tier_of(*medium));
@@ -192,7 +196,7 @@ impl ModelIndex {
             self.ledger.close(owner);
         }
         self.workers.iter_mut().for_each(|(_, worker)| worker.waiting = Waiting::default());
-        (self.pending, self.upkeep, self.seating, self.spare_spans) = Default::default();
+        (self.pending, self.maintenance, self.worker_order, self.spare_spans) = Default::default();
     }
 }
 

@@ -14,7 +14,7 @@ use crate::types::event::Tier;
 use crate::types::hash::ContentHash;
 
 /// The part of the path that lies in one run.
-pub struct Leg<'a> {
+pub struct Segment<'a> {
     pub number: usize,
     /// The position of its first block.
     pub start: usize,
@@ -24,7 +24,7 @@ pub struct Leg<'a> {
     passed: Cell<usize>,
 }
 
-impl<'a> Leg<'a> {
+impl<'a> Segment<'a> {
     /// The holds of this worker, and of all after it.
     #[inline]
     pub fn holds_from(&self, owner: Owner) -> &'a [Hold] {
@@ -41,26 +41,26 @@ impl<'a> Leg<'a> {
     }
 }
 
-/// What the pools of one audience hold, by leg: on CPU, and on disk. Later legs hold nothing.
+/// What the pools of one audience hold, by segment: on CPU, and on disk. Later segments hold nothing.
 pub type PoolMasks = Vec<[u64; 2]>;
 
-pub struct Trail<'a> {
-    legs: Vec<Leg<'a>>,
+pub struct Path<'a> {
+    segments: Vec<Segment<'a>>,
     pools: Vec<PoolMasks>,
     audiences: HashMap<Audience, usize>,
 }
 
-impl<'a> Trail<'a> {
-    pub fn new(index: &'a ModelIndex, path: &'a [ContentHash]) -> Self {
-        let mut trail = Self { legs: Vec::new(), pools: Vec::new(), audiences: HashMap::new() };
+impl<'a> Path<'a> {
+    pub fn new(index: &'a ModelIndex, contents: &'a [ContentHash]) -> Self {
+        let mut path = Self { segments: Vec::new(), pools: Vec::new(), audiences: HashMap::new() };
         // By backend, which of `pools` it adds to; looked up once.
         let mut rows: Vec<Option<Option<usize>>> = Vec::new();
-        for (number, segment) in index.ledger.tree.descend(path).enumerate() {
-            let holds = index.ledger.tree.holds(segment.run);
-            trail.legs.push(Leg {
+        for (number, part) in index.ledger.tree().descend(contents).enumerate() {
+            let holds = index.ledger.tree().holds(part.run);
+            path.segments.push(Segment {
                 number,
-                start: trail.len(),
-                len: segment.len,
+                start: path.len(),
+                len: part.len,
                 holds,
                 passed: Cell::new(0),
             });
@@ -73,9 +73,9 @@ impl<'a> Trail<'a> {
                 }
                 let audience = || index.pools.get(pool).and_then(Backend::audience);
                 if let Some(row) =
-                    *rows[pool.index()].get_or_insert_with(|| Some(trail.row_for(audience()?, path.len())))
+                    *rows[pool.index()].get_or_insert_with(|| Some(path.row_for(audience()?, contents.len())))
                 {
-                    let masks = &mut trail.pools[row];
+                    let masks = &mut path.pools[row];
                     while masks.len() <= number {
                         masks.push([0; 2]);
                     }
@@ -83,7 +83,7 @@ impl<'a> Trail<'a> {
                 }
             }
         }
-        trail
+        path
     }
 
     fn row_for(&mut self, audience: Audience, blocks: usize) -> usize {
@@ -99,17 +99,17 @@ impl<'a> Trail<'a> {
 
     /// In blocks.
     pub fn len(&self) -> usize {
-        self.legs.last().map_or(0, |leg| leg.start + leg.len)
+        self.segments.last().map_or(0, |segment| segment.start + segment.len)
     }
 
     /// By owner, how far each worker's device holds the path, in whatever group. One pass over the holds
     /// answers all workers, and stops with the last of them.
     pub fn device_ends(&self, ledger: &Ledger, workers: usize) -> Vec<u32> {
         let mut ends = vec![0; workers];
-        for leg in &self.legs {
-            let (start, beyond) = (leg.start as u32, !bits::below(leg.len));
+        for segment in &self.segments {
+            let (start, beyond) = (segment.start as u32, !bits::below(segment.len));
             let (mut goes_on, mut previous, mut missing) = (false, usize::MAX, 0);
-            for hold in leg.holds {
+            for hold in segment.holds {
                 let worker = hold.holder.owner().number();
                 let Some(end) = ends.get_mut(worker) else { break };
                 if *end >= start && ledger.is_shown_on_device(hold.holder) {
@@ -126,24 +126,24 @@ impl<'a> Trail<'a> {
         ends
     }
 
-    fn leg_at(&self, position: usize) -> usize {
+    fn segment_at(&self, position: usize) -> usize {
         if position == 0 {
             0
         } else if position >= self.len() {
-            self.legs.len()
+            self.segments.len()
         } else {
-            self.legs.partition_point(|leg| leg.start + leg.len <= position)
+            self.segments.partition_point(|segment| segment.start + segment.len <= position)
         }
     }
 
     /// How far the blocks in `held` go on from `from` without a hole.
     #[inline]
-    pub fn extent(&self, from: usize, held: impl Fn(&Leg) -> u64) -> usize {
+    pub fn extent(&self, from: usize, held: impl Fn(&Segment) -> u64) -> usize {
         let mut end = from;
-        for leg in &self.legs[self.leg_at(from)..] {
-            let offset = end - leg.start;
-            end += ((held(leg) >> offset).trailing_ones() as usize).min(leg.len - offset);
-            if end < leg.start + leg.len {
+        for segment in &self.segments[self.segment_at(from)..] {
+            let offset = end - segment.start;
+            end += ((held(segment) >> offset).trailing_ones() as usize).min(segment.len - offset);
+            if end < segment.start + segment.len {
                 break;
             }
         }
@@ -151,13 +151,15 @@ impl<'a> Trail<'a> {
     }
 
     /// The last position of `within` that is in `chosen`.
-    pub fn last(&self, within: Range<usize>, chosen: impl Fn(&Leg) -> u64) -> Option<usize> {
-        let legs = self.legs.get(..=self.leg_at(within.end.checked_sub(1)?))?;
-        legs.iter().rev().take_while(|leg| leg.start + leg.len > within.start).find_map(|leg| {
-            let inside = bits::below((within.end - leg.start).min(leg.len))
-                & !bits::below(within.start.saturating_sub(leg.start));
-            let mask = chosen(leg) & inside;
-            (mask != 0).then(|| leg.start + bits::end(mask) - 1)
-        })
+    pub fn last(&self, within: Range<usize>, chosen: impl Fn(&Segment) -> u64) -> Option<usize> {
+        let segments = self.segments.get(..=self.segment_at(within.end.checked_sub(1)?))?;
+        segments.iter().rev().take_while(|segment| segment.start + segment.len > within.start).find_map(
+            |segment| {
+                let inside = bits::below((within.end - segment.start).min(segment.len))
+                    & !bits::below(within.start.saturating_sub(segment.start));
+                let mask = chosen(segment) & inside;
+                (mask != 0).then(|| segment.start + bits::end(mask) - 1)
+            },
+        )
     }
 }

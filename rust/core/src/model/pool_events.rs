@@ -2,11 +2,11 @@
 
 use smallvec::SmallVec;
 
-use super::remove::Names;
+use super::remove::Stretches;
 use super::{ModelIndex, Tally};
 use crate::bits;
 use crate::config::Time;
-use crate::ledger::{Role, Shelf};
+use crate::ledger::{Location, PlaneKind};
 use crate::lower_tier::Reach;
 use crate::tree::{Owner, Span};
 use crate::types::event::{PoolAction, PoolEvent, Skip, StreamId, Tier};
@@ -18,7 +18,7 @@ impl ModelIndex {
         &mut self,
         (stream, reach): (StreamId, Reach),
         event: &PoolEvent,
-        names: &[EngineHash],
+        hashes: &[EngineHash],
         tally: &mut Tally,
         now: Time,
     ) -> Result<usize, Skip> {
@@ -30,17 +30,17 @@ impl ModelIndex {
                 let pool = pool
                     .or_else(|| self.add_backend(stream, &event.backend, reach))
                     .ok_or(Skip::TooManyBackends)?;
-                self.pool_store(pool, tier, names, now);
-                tally.pool_stored_blocks += names.len() as u64;
+                self.pool_store(pool, tier, hashes, now);
+                tally.pool_stored_blocks += hashes.len() as u64;
             }
-            (PoolAction::Removed, Some(pool)) => return Ok(self.pool_remove(pool, tier, names, now)),
+            (PoolAction::Removed, Some(pool)) => return Ok(self.pool_remove(pool, tier, hashes, now)),
             (PoolAction::Cleared, Some(pool)) => {
                 let is_cleared = |tier| event.tier.is_none_or(|named| named == tier);
-                self.upkeep.count_additions(self.ledger.account(pool).blocks(|_| true));
-                self.ledger.recast(pool, |plane| match plane.role {
-                    Role::Cache(shelf) if is_cleared(shelf.tier) => Role::Cleared(now),
-                    Role::Cleared(_) => Role::Retired,
-                    role => role,
+                self.maintenance.count_additions(self.ledger.account(pool).blocks(|_| true));
+                self.ledger.recast(pool, |plane| match plane.kind {
+                    PlaneKind::Cache(location) if is_cleared(location.tier) => PlaneKind::Cleared(now),
+                    PlaneKind::Cleared(_) => PlaneKind::Retired,
+                    kind => kind,
                 });
                 self.pending.drop_where(|wait| wait.pool == pool && is_cleared(wait.tier));
             }
@@ -80,31 +80,31 @@ impl ModelIndex {
         Some(pool)
     }
 
-    fn pool_store(&mut self, pool: Owner, tier: Tier, names: &[EngineHash], now: Time) {
-        let mut rest = Names::new(names);
-        while let Some(next) = rest.next(&self.ledger, |name, _| self.ledger.agreed(name, |_| true)) {
+    fn pool_store(&mut self, pool: Owner, tier: Tier, hashes: &[EngineHash], now: Time) {
+        let mut rest = Stretches::new(hashes);
+        while let Some(next) = rest.next(&self.ledger, |hash, _| self.ledger.agreed(hash, |_| true)) {
             match next {
                 Ok(span) => self.pool_hold(pool, tier, span, now),
-                Err(name) => self.pending.add(name, pool, tier, now),
+                Err(hash) => self.pending.add(hash, pool, tier, now),
             }
         }
-        self.upkeep.count_additions(names.len());
+        self.maintenance.count_additions(hashes.len());
     }
 
-    fn pool_remove(&mut self, pool: Owner, tier: Tier, names: &[EngineHash], now: Time) -> usize {
+    fn pool_remove(&mut self, pool: Owner, tier: Tier, hashes: &[EngineHash], now: Time) -> usize {
         let mut found = 0;
         if !self.pending.is_empty() {
-            found += names.iter().filter(|&&name| self.pending.remove(name, pool, tier)).count();
+            found += hashes.iter().filter(|&&hash| self.pending.remove(hash, pool, tier)).count();
         }
-        let mut rest = Names::new(names);
+        let mut rest = Stretches::new(hashes);
         while let Some(next) =
-            rest.next(&self.ledger, |name, likely| self.ledger.known_near(pool, name, likely))
+            rest.next(&self.ledger, |hash, likely| self.ledger.known_near(pool, hash, likely))
         {
             found += next.map_or(0, |span| {
-                bits::count(self.ledger.evict(pool, span, |shelf| shelf.tier == tier, None, now))
+                bits::count(self.ledger.evict(pool, span, |location| location.tier == tier, None, now))
             });
         }
-        self.upkeep.count_additions(found);
+        self.maintenance.count_additions(found);
         found
     }
 
@@ -114,8 +114,8 @@ impl ModelIndex {
             return;
         }
         let mut joins: SmallVec<(Owner, Tier, u64), 2> = SmallVec::new();
-        for slot in self.ledger.tree.uncontested(span).slots() {
-            let waits = self.pending.take(self.ledger.tree.name(slot));
+        for slot in self.ledger.tree().uncontested(span).slots() {
+            let waits = self.pending.take(self.ledger.tree().hash(slot));
             for wait in waits.iter().filter(|wait| now.saturating_sub(wait.since) < self.config.pending_ttl) {
                 match joins.iter_mut().find(|(pool, tier, _)| (*pool, *tier) == (wait.pool, wait.tier)) {
                     Some((_, _, mask)) => *mask |= slot.span().mask,
@@ -130,8 +130,9 @@ impl ModelIndex {
 
     fn pool_hold(&mut self, pool: Owner, tier: Tier, span: Span, now: Time) {
         let Some(stream) = self.pools.get(pool).map(|backend| backend.stream) else { return };
-        let holder =
-            self.ledger.holder(pool, Role::Cache(Shelf { stream, tier, group: None, confirmed: true }));
+        let holder = self
+            .ledger
+            .holder(pool, PlaneKind::Cache(Location { stream, tier, group: None, confirmed: true }));
         self.ledger.add(holder, span, now);
         *self.joined.entry(stream).or_default() += bits::count(span.mask) as u64;
         self.revive_ancestors(pool, span, now);
@@ -139,19 +140,20 @@ impl ModelIndex {
 
     /// Connectors skip blocks that the pool has, so a store is a sign of life of everything before it.
     fn revive_ancestors(&mut self, pool: Owner, of: Span, now: Time) {
-        let mut end = self.ledger.tree.parent(self.ledger.tree.position(of.last()));
-        let own_run = self.ledger.tree.run_of(of.lane);
+        let mut end = self.ledger.tree().parent(self.ledger.tree().position(of.last()));
+        let own_run = self.ledger.tree().run_of(of.lane);
         loop {
-            let Some(segment) = self.ledger.tree.ascend(end).next() else { return };
-            end = self.ledger.tree.above(segment.run);
+            let Some(segment) = self.ledger.tree().ascend(end).next() else { return };
+            end = self.ledger.tree().above(segment.run);
             let holds = self
                 .ledger
-                .run_holds(pool, segment.run, bits::below(segment.len), |role| role.shelf().is_some());
+                .run_holds(pool, segment.run, bits::below(segment.len), |kind| kind.location().is_some());
             let mut was_fresh = !holds.is_empty();
             for hold in holds {
-                let Role::Cache(shelf) = self.ledger.plane(hold.holder).role else { continue };
-                if hold.stamp != now || !shelf.confirmed {
-                    let heir = self.ledger.holder(pool, Role::Cache(Shelf { confirmed: true, ..shelf }));
+                let PlaneKind::Cache(location) = self.ledger.plane(hold.holder).kind else { continue };
+                if hold.stamp != now || !location.confirmed {
+                    let heir =
+                        self.ledger.holder(pool, PlaneKind::Cache(Location { confirmed: true, ..location }));
                     self.ledger.transfer(&hold, heir, now);
                     was_fresh = false;
                 }

@@ -2,50 +2,52 @@
 
 use super::{ModelIndex, Source, Tally};
 use crate::bits;
-use crate::ledger::{Known, Ledger, Role, Shelf};
+use crate::ledger::{Known, Ledger, Location, PlaneKind};
 use crate::tree::{LaneId, Span, Stage};
 use crate::types::event::{Attention, Remove, Skip, StreamId, Tier};
 use crate::types::hash::EngineHash;
 
 /// How many of a worker's evictions stay known in a model that has shown no lower tier.
 const EVICTIONS_KEPT: usize = 4096;
-/// How many scattered names are looked up side by side.
+/// How many scattered hashes are looked up side by side.
 const LOOKAHEAD: usize = 16;
 
-/// Resolves a list of names, with one probe for each stretch of neighbours.
-pub(super) struct Names<'a> {
+/// Resolves a list of hashes, with one probe for each stretch of neighbours.
+pub(super) struct Stretches<'a> {
     rest: &'a [EngineHash],
-    warmed: usize,
+    prefetched: usize,
     likely: Option<LaneId>,
 }
 
-impl<'a> Names<'a> {
-    pub fn new(names: &'a [EngineHash]) -> Self {
-        Self { rest: names, warmed: 2, likely: None }
+impl<'a> Stretches<'a> {
+    pub fn new(hashes: &'a [EngineHash]) -> Self {
+        Self { rest: hashes, prefetched: 2, likely: None }
     }
 
-    /// The next stretch, or the next name if that is unknown.
+    /// The next stretch, or the next hash if that is unknown.
     pub fn next(
         &mut self,
         ledger: &Ledger,
         look_up: impl Fn(EngineHash, Option<LaneId>) -> Option<Known>,
     ) -> Option<Result<Span, EngineHash>> {
-        let name = *self.rest.first()?;
-        let known = look_up(name, self.likely.take());
-        let span = known.map(|known| ledger.tree.neighbours(known.slot, self.rest, known.mask));
+        let hash = *self.rest.first()?;
+        let known = look_up(hash, self.likely.take());
+        let span = known.map(|known| ledger.tree().neighbours(known.slot, self.rest, known.mask));
         let count = span.map_or(1, |span| bits::count(span.mask));
         self.rest = &self.rest[count..];
-        self.warmed = self.warmed.saturating_sub(count);
+        self.prefetched = self.prefetched.saturating_sub(count);
         if let Some(span) = span.filter(|_| count > 1) {
-            self.likely = ledger.tree.lane_above(span).filter(|_| !self.rest.is_empty());
-            self.likely.inspect(|&lane| ledger.tree.warm_lane(lane, Stage::Run));
-        } else if self.warmed == 0 {
-            self.warmed = self.rest.len().min(LOOKAHEAD);
+            self.likely = ledger.tree().lane_above(span).filter(|_| !self.rest.is_empty());
+            self.likely.inspect(|&lane| ledger.tree().prefetch_lane(lane, Stage::Run));
+        } else if self.prefetched == 0 {
+            self.prefetched = self.rest.len().min(LOOKAHEAD);
             for stage in Stage::PIPELINE.into_iter().rev() {
-                self.rest[..self.warmed].iter().for_each(|&name| ledger.tree.warm_block(name, stage));
+                self.rest[..self.prefetched]
+                    .iter()
+                    .for_each(|&hash| ledger.tree().prefetch_block(hash, stage));
             }
         }
-        Some(span.ok_or(name))
+        Some(span.ok_or(hash))
     }
 }
 
@@ -54,7 +56,7 @@ impl ModelIndex {
         &mut self,
         source: &Source,
         remove: &Remove,
-        names: &[EngineHash],
+        hashes: &[EngineHash],
         tally: &mut Tally,
     ) -> Result<(), Skip> {
         let &Source { owner, now, .. } = source;
@@ -66,9 +68,9 @@ impl ModelIndex {
         let tier = source.tier_of(remove.medium);
         // An event that names no group is about full attention.
         let is_full = |index| groups.find(index).is_some_and(|group| group.attention == Attention::Full);
-        let chosen = |shelf: &Shelf| {
-            shelf.tier == tier
-                && match (shelf.group, remove.group) {
+        let chosen = |location: &Location| {
+            location.tier == tier
+                && match (location.group, remove.group) {
                     (Some(index), None) | (None, Some(index)) => {
                         is_full(index) || tier == Tier::Npu && index == groups.lead()
                     }
@@ -77,20 +79,20 @@ impl ModelIndex {
         };
         let counted =
             Some(source.stream).filter(|&stream| stream != StreamId::HTTP && worker.options.count_copies);
-        let (mut rest, mut found) = (Names::new(names), 0);
+        let (mut rest, mut found) = (Stretches::new(hashes), 0);
         while let Some(next) =
-            rest.next(&self.ledger, |name, likely| self.ledger.known_near(owner, name, likely))
+            rest.next(&self.ledger, |hash, likely| self.ledger.known_near(owner, hash, likely))
         {
             found += match next {
                 Ok(span) => bits::count(self.ledger.evict(owner, span, chosen, counted, now)),
-                Err(name) => usize::from(worker.waiting.evict(name, chosen, counted, now)),
+                Err(hash) => usize::from(worker.waiting.evict(hash, chosen, counted, now)),
             };
         }
-        tally.skip(Skip::UnknownBlock, names.len() - found);
+        tally.skip(Skip::UnknownBlock, hashes.len() - found);
         if !self.has_lower_tier {
             self.ledger.keep_last_evictions(owner, EVICTIONS_KEPT);
         }
-        self.upkeep.count_additions(found);
+        self.maintenance.count_additions(found);
         Ok(())
     }
 
@@ -98,21 +100,23 @@ impl ModelIndex {
     pub(super) fn clear(&mut self, source: &Source, tier: Tier) {
         let every_tier =
             tier == Tier::Npu && source.stream != StreamId::HTTP && self.workers[source.owner].options.sglang;
-        let is_cleared = |shelf: &Shelf| every_tier || shelf.tier == tier;
+        let is_cleared = |location: &Location| every_tier || location.tier == tier;
         let keeps_all = self.has_lower_tier;
         let cleared =
-            self.ledger.account(source.owner).blocks(|plane| plane.role.shelf().is_some_and(is_cleared));
-        self.upkeep.count_additions(cleared);
+            self.ledger.account(source.owner).blocks(|plane| plane.kind.location().is_some_and(is_cleared));
+        self.maintenance.count_additions(cleared);
         if cleared > 0 {
-            self.ledger.recast(source.owner, |plane| match plane.role {
-                Role::Cache(shelf) if !is_cleared(&shelf) => plane.role,
-                Role::Cache(_) if keeps_all || plane.blocks <= EVICTIONS_KEPT => Role::Cleared(source.now),
-                Role::Cache(_) | Role::Cleared(_) => Role::Retired,
-                role => role,
+            self.ledger.recast(source.owner, |plane| match plane.kind {
+                PlaneKind::Cache(location) if !is_cleared(&location) => plane.kind,
+                PlaneKind::Cache(_) if keeps_all || plane.blocks <= EVICTIONS_KEPT => {
+                    PlaneKind::Cleared(source.now)
+                }
+                PlaneKind::Cache(_) | PlaneKind::Cleared(_) => PlaneKind::Retired,
+                kind => kind,
             });
         }
         self.workers[source.owner]
             .waiting
-            .reshelve(|shelf| (!is_cleared(&shelf)).then_some(shelf), source.now);
+            .relocate(|location| (!is_cleared(&location)).then_some(location), source.now);
     }
 }

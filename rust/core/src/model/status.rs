@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::ModelIndex;
-use crate::ledger::{Account, Plane, Recollection, Role};
+use crate::ledger::{Account, Plane, PlaneKind, Remembered};
 use crate::lower_tier::Audience;
 use crate::tree::Owner;
 use crate::types::event::{StreamId, Tier};
@@ -58,12 +58,12 @@ impl ModelIndex {
         for (_, account) in self.ledger.accounts() {
             status.holders += status.blocks.add(account);
             status.announced_blocks +=
-                account.blocks(|plane| plane.role == Role::Recalled(Recollection::Announced));
+                account.blocks(|plane| plane.kind == PlaneKind::Remembered(Remembered::Announced));
             status.remembered_blocks += account.blocks(|plane| {
-                matches!(plane.role, Role::Recalled(Recollection::Evicted) | Role::Cleared(_))
+                matches!(plane.kind, PlaneKind::Remembered(Remembered::Evicted) | PlaneKind::Cleared(_))
             });
             held += account.blocks(|_| true);
-            notes += Recollection::ALL.map(|kind| account.memory(kind).blocks()).iter().sum::<usize>();
+            notes += Remembered::ALL.map(|why| account.memory(why).blocks()).iter().sum::<usize>();
             copies += account.planes.iter().map(|plane| plane.copies.iter().count()).sum::<usize>();
         }
         for (_, worker) in self.workers.iter() {
@@ -71,7 +71,7 @@ impl ModelIndex {
             status.waiting_blocks += worker.waiting.len();
             awaited += worker.waiting.awaited_parents();
         }
-        status.tables.extend(self.ledger.tree.sizes());
+        status.tables.extend(self.ledger.tree().sizes());
         status.tables.extend([
             ("holds", held),
             ("notes", notes),
@@ -89,7 +89,7 @@ impl ModelIndex {
         for owner in pool_streams.iter().flat_map(|&stream| self.pools.of_stream(stream)).chain(worker) {
             let account = self.ledger.account(owner);
             holdings.blocks.add(account);
-            let is_unconfirmed = |plane: &Plane| plane.role.shelf().is_some() && plane.shown.is_none();
+            let is_unconfirmed = |plane: &Plane| plane.kind.location().is_some() && plane.shown.is_none();
             holdings.unconfirmed_blocks += account.blocks(is_unconfirmed);
         }
         holdings.waiting_blocks += worker.map_or(0, |owner| self.workers[owner].waiting.len());

@@ -116,7 +116,7 @@ impl IndexMut<Owner> for Workers {
 }
 
 /// What queries need to know of the workers; made again after they change.
-pub(super) struct Seating {
+pub(super) struct WorkerOrder {
     pub worker_list: Arc<WorkerList>,
     /// By seat: the worker, and which of the shapes it has.
     pub seats: Vec<(Owner, u32)>,
@@ -124,7 +124,7 @@ pub(super) struct Seating {
     pub any_hybrid: bool,
 }
 
-impl Seating {
+impl WorkerOrder {
     pub fn new(workers: &Workers) -> Self {
         let mut in_order: Vec<_> = workers.iter().collect();
         in_order.sort_unstable_by_key(|(_, worker)| (&worker.instance, worker.rank));

@@ -121,7 +121,7 @@ impl Holder {
     }
 }
 
-/// Who may use a lane's names: everyone, or the one worker that disagrees with the others about them.
+/// Who may use a lane's hashes: everyone, or the one worker that disagrees with the others about them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scope(pub(super) u32);
 

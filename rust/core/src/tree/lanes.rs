@@ -1,4 +1,4 @@
-//! Engine hashes: giving blocks their names, and finding blocks by name.
+//! Engine hashes: giving blocks their hashes, and finding blocks by hash.
 
 use super::ids::RUN_BLOCKS;
 use super::runs::Stretch;
@@ -8,64 +8,64 @@ use crate::bits;
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// About as many cache misses as a core keeps in flight.
-const WARMED_NAMES: usize = 16;
+const PREFETCHED_HASHES: usize = 16;
 
-/// A chain of names beside a run: each is the parent of the next.
+/// A chain of hashes beside a run: each is the parent of the next.
 #[derive(Default)]
 pub(super) struct Lane {
-    pub names: Vec<EngineHash>,
-    /// The name before the first; meaningless at the root.
+    pub hashes: Vec<EngineHash>,
+    /// The hash before the first; meaningless at the root.
     pub parent: EngineHash,
-    /// The offsets whose names are in the table.
+    /// The offsets whose hashes are in the table.
     pub listed: u64,
     pub run: RunId,
-    /// The lane that had the parent's name when this one was made. Only a hint.
+    /// The lane that had the parent's hash when this one was made. Only a hint.
     pub above: LaneId,
     pub scope: Scope,
-    /// The offset of the first name.
+    /// The offset of the first hash.
     pub first: u8,
 }
 
 impl Lane {
     fn from(&self, offset: usize) -> &[EngineHash] {
-        &self.names[offset - usize::from(self.first)..]
+        &self.hashes[offset - usize::from(self.first)..]
     }
 
-    /// Fills in what the table knows the names at these offsets by, and asks for their buckets.
+    /// Fills in what the table knows the hashes at these offsets by, and asks for their buckets.
     #[inline]
-    fn warm_keys(&self, mask: u64, table: &Table, keys: &mut [Key; RUN_BLOCKS]) {
+    fn prefetch_keys(&self, mask: u64, table: &Table, keys: &mut [Key; RUN_BLOCKS]) {
         for offset in bits::each(mask) {
-            keys[offset] = Key::new(self.names[offset - usize::from(self.first)].0, self.scope.0);
-            table.warm(keys[offset]);
+            keys[offset] = Key::new(self.hashes[offset - usize::from(self.first)].0, self.scope.0);
+            table.prefetch(keys[offset]);
         }
     }
 
-    fn has(&self, slot: Slot, name: EngineHash, scope: Scope) -> bool {
-        self.scope == scope && self.from(slot.offset())[0] == name
+    fn has(&self, slot: Slot, hash: EngineHash, scope: Scope) -> bool {
+        self.scope == scope && self.from(slot.offset())[0] == hash
     }
 
     fn trim(&mut self) {
-        truncate(&mut self.names, bits::end(self.listed) - usize::from(self.first));
+        truncate(&mut self.hashes, bits::end(self.listed) - usize::from(self.first));
     }
 }
 
-/// A name already stands for another block.
+/// A hash already stands for another block.
 pub struct Clash;
 
 impl Tree {
-    pub fn find(&self, name: EngineHash, scope: Scope) -> Option<Slot> {
-        let is_it = |slot| self.lanes[Slot(slot).lane()].has(Slot(slot), name, scope);
-        self.names.find(Key::new(name.0, scope.0), is_it).map(Slot)
+    pub fn find(&self, hash: EngineHash, scope: Scope) -> Option<Slot> {
+        let is_it = |slot| self.lanes[Slot(slot).lane()].has(Slot(slot), hash, scope);
+        self.hashes.find(Key::new(hash.0, scope.0), is_it).map(Slot)
     }
 
-    /// As `find` in the shared scope, but first tries the lane that is likely to have the name.
-    pub fn find_near(&self, name: EngineHash, likely: Option<LaneId>) -> Option<Slot> {
+    /// As `find` in the shared scope, but first tries the lane that is likely to have the hash.
+    pub fn find_near(&self, hash: EngineHash, likely: Option<LaneId>) -> Option<Slot> {
         let within = |id| {
             let lane = &self.lanes[id];
-            let offset = usize::from(lane.first) + lane.names.iter().rposition(|&held| held == name)?;
+            let offset = usize::from(lane.first) + lane.hashes.iter().rposition(|&held| held == hash)?;
             (lane.scope == Scope::SHARED && bits::has(lane.listed, offset)).then(|| Slot::new(id, offset))
         };
-        likely.and_then(within).or_else(|| self.find(name, Scope::SHARED))
+        likely.and_then(within).or_else(|| self.find(hash, Scope::SHARED))
     }
 
     /// Where an eviction is likely to go on, if it has come up to the start of this span's lane.
@@ -74,28 +74,28 @@ impl Tree {
         bits::has(span.mask, lane.first.into()).then_some(lane.above)
     }
 
-    pub fn is_contested(&self, name: EngineHash) -> bool {
-        self.contested.contains_key(&name)
+    pub fn is_contested(&self, hash: EngineHash) -> bool {
+        self.contested.contains_key(&hash)
     }
 
-    pub fn any_contested(&self, names: &[EngineHash]) -> bool {
-        !self.contested.is_empty() && names.iter().any(|&name| self.is_contested(name))
+    pub fn any_contested(&self, hashes: &[EngineHash]) -> bool {
+        !self.contested.is_empty() && hashes.iter().any(|&hash| self.is_contested(hash))
     }
 
     pub fn uncontested(&self, span: Span) -> Span {
         if self.contested.is_empty() {
             return span;
         }
-        let contested = span.slots().filter(|&slot| self.is_contested(self.name(slot)));
+        let contested = span.slots().filter(|&slot| self.is_contested(self.hash(slot)));
         span.within(!contested.fold(0, |mask, slot| mask | slot.span().mask))
     }
 
-    pub fn name(&self, slot: Slot) -> EngineHash {
+    pub fn hash(&self, slot: Slot) -> EngineHash {
         self.lanes[slot.lane()].from(slot.offset())[0]
     }
 
-    /// The name of the block before this one, unless it begins a prompt.
-    pub fn parent_name(&self, slot: Slot) -> Option<EngineHash> {
+    /// The hash of the block before this one, unless it begins a prompt.
+    pub fn parent_hash(&self, slot: Slot) -> Option<EngineHash> {
         let lane = &self.lanes[slot.lane()];
         if slot.offset() > usize::from(lane.first) {
             return Some(lane.from(slot.offset() - 1)[0]);
@@ -124,17 +124,17 @@ impl Tree {
         Span { lane, mask: self.lanes[lane].listed }
     }
 
-    /// The slots of the leading `names`, the first of which is at `start`, while they are neighbours in
+    /// The slots of the leading `hashes`, the first of which is at `start`, while they are neighbours in
     /// its lane and among `allowed`. Engines store downwards and evict upwards, so both are followed.
-    pub fn neighbours(&self, start: Slot, names: &[EngineHash], allowed: u64) -> Span {
+    pub fn neighbours(&self, start: Slot, hashes: &[EngineHash], allowed: u64) -> Span {
         let lane = &self.lanes[start.lane()];
         let offset = start.offset();
-        let down = common_prefix(lane.from(offset), names).min((allowed >> offset).trailing_ones() as usize);
+        let down = common_prefix(lane.from(offset), hashes).min((allowed >> offset).trailing_ones() as usize);
         if down > 1 {
             return Span { lane: start.lane(), mask: bits::range(offset, down) };
         }
-        let above = lane.names[..=offset - usize::from(lane.first)].iter().rev();
-        let equal = above.zip(names).take_while(|(held, name)| held == name).count();
+        let above = lane.hashes[..=offset - usize::from(lane.first)].iter().rev();
+        let equal = above.zip(hashes).take_while(|(held, hash)| held == hash).count();
         let up = equal.min((allowed << (63 - offset)).leading_ones() as usize);
         Span { lane: start.lane(), mask: bits::range(offset + 1 - up, up) }
     }
@@ -144,58 +144,61 @@ impl Tree {
     pub fn place(
         &mut self,
         parent: Option<Slot>,
-        (mut names, mut contents): (&[EngineHash], &[ContentHash]),
+        (mut hashes, mut contents): (&[EngineHash], &[ContentHash]),
         scope: Scope,
         spans: &mut Vec<Span>,
     ) -> Result<(), Clash> {
         let mut previous = spans.last().map(|span| span.last()).or(parent);
-        while !names.is_empty() {
+        while !hashes.is_empty() {
             let after = previous.map_or(Position::ROOT, |slot| self.position(slot));
             let Stretch { start, len } = self.follow(after, contents).unwrap_or_else(|| {
-                // New blocks have new names, whose buckets can be on their way while the run is made.
-                names.iter().take(WARMED_NAMES).for_each(|name| self.names.warm(Key::new(name.0, scope.0)));
+                // New blocks have new hashes, whose buckets can be on their way while the run is made.
+                hashes
+                    .iter()
+                    .take(PREFETCHED_HASHES)
+                    .for_each(|hash| self.hashes.prefetch(Key::new(hash.0, scope.0)));
                 self.grow(after, contents)
             });
 
             let mut named = 0;
             while named < len {
                 let at = Position::new(start.run(), start.offset() + named);
-                let Some(lane) = self.lane_for(names[named], at, previous, scope) else {
+                let Some(lane) = self.lane_for(hashes[named], at, previous, scope) else {
                     spans.drain(..).for_each(|span| self.unlist_unheld(span));
                     self.prune(start.run());
                     return Err(Clash);
                 };
-                let span = self.write(Slot::new(lane, at.offset()), &names[named..len]);
+                let span = self.write(Slot::new(lane, at.offset()), &hashes[named..len]);
                 named += bits::count(span.mask);
                 previous = Some(span.last());
                 spans.push(span);
             }
-            (names, contents) = (&names[len..], &contents[len..]);
+            (hashes, contents) = (&hashes[len..], &contents[len..]);
         }
         Ok(())
     }
 
-    /// The lane in which `name` stands at `at` or may be written there; none if it stands elsewhere.
+    /// The lane in which `hash` stands at `at` or may be written there; none if it stands elsewhere.
     fn lane_for(
         &mut self,
-        name: EngineHash,
+        hash: EngineHash,
         at: Position,
         previous: Option<Slot>,
         scope: Scope,
     ) -> Option<LaneId> {
         let continued = previous.map(Slot::lane).filter(|&id| {
             let lane = &self.lanes[id];
-            let fits = || lane.from(at.offset()).first().is_none_or(|&next| next == name);
+            let fits = || lane.from(at.offset()).first().is_none_or(|&next| next == hash);
             lane.run == at.run() && lane.scope == scope && fits()
         });
         if continued.is_some_and(|id| bits::has(self.lanes[id].listed, at.offset())) {
             return continued;
         }
-        if let Some(slot) = self.find(name, scope) {
+        if let Some(slot) = self.find(hash, scope) {
             return (self.position(slot) == at).then_some(slot.lane());
         }
         continued.or_else(|| {
-            let parent = previous.map_or_default(|slot| self.name(slot));
+            let parent = previous.map_or_default(|slot| self.hash(slot));
             Some(self.lanes.add(Lane {
                 parent,
                 above: previous.map_or(0, Slot::lane),
@@ -207,14 +210,14 @@ impl Tree {
         })
     }
 
-    /// Writes as many of `names` from `start` on as this lane can take, and at least the first.
-    fn write(&mut self, start: Slot, names: &[EngineHash]) -> Span {
+    /// Writes as many of `hashes` from `start` on as this lane can take, and at least the first.
+    fn write(&mut self, start: Slot, hashes: &[EngineHash]) -> Span {
         let lane = &mut self.lanes[start.lane()];
         let present = lane.from(start.offset());
-        let mut count = common_prefix(present, names);
-        if count == present.len() && count < names.len() {
-            extend(&mut lane.names, &names[count..]);
-            count = names.len();
+        let mut count = common_prefix(present, hashes);
+        if count == present.len() && count < hashes.len() {
+            extend(&mut lane.hashes, &hashes[count..]);
+            count = hashes.len();
         }
         let span = Span { lane: start.lane(), mask: bits::range(start.offset(), count) };
         let fresh = span.within(!lane.listed);
@@ -226,13 +229,13 @@ impl Tree {
         span.within(bits::below(stopped_at))
     }
 
-    /// Enters names in the table, up to the first that is there already, and returns that one's offset.
+    /// Enters hashes in the table, up to the first that is there already, and returns that one's offset.
     pub(super) fn list(&mut self, span: Span) -> usize {
         let (lanes, contested) = (&self.lanes, &mut self.contested);
         let lane = &lanes[span.lane];
-        let (table, mut keys) = (&mut self.names, [Key::default(); RUN_BLOCKS]);
-        lane.warm_keys(span.mask, table, &mut keys);
-        bits::each(span.mask).for_each(|offset| table.warm_entry(keys[offset], true));
+        let (table, mut keys) = (&mut self.hashes, [Key::default(); RUN_BLOCKS]);
+        lane.prefetch_keys(span.mask, table, &mut keys);
+        bits::each(span.mask).for_each(|offset| table.prefetch_entry(keys[offset], true));
         let is_taken = |&offset: &usize| {
             let is_it = |other| lanes[Slot(other).lane()].has(Slot(other), lane.from(offset)[0], lane.scope);
             !table.insert(keys[offset], Slot::new(span.lane, offset).0, is_it)
@@ -247,7 +250,7 @@ impl Tree {
         stopped_at
     }
 
-    /// Takes out of the table those names of `span` that no hold covers.
+    /// Takes out of the table those hashes of `span` that no hold covers.
     pub(super) fn unlist_unheld(&mut self, span: Span) {
         let lane = &self.lanes[span.lane];
         let mut unheld = span.mask & lane.listed;
@@ -261,9 +264,9 @@ impl Tree {
             return;
         }
         let mut keys = [Key::default(); RUN_BLOCKS];
-        lane.warm_keys(unheld, &self.names, &mut keys);
+        lane.prefetch_keys(unheld, &self.hashes, &mut keys);
         for offset in bits::each(unheld) {
-            self.names.remove(keys[offset], Slot::new(span.lane, offset).0);
+            self.hashes.remove(keys[offset], Slot::new(span.lane, offset).0);
         }
         if lane.scope != Scope::SHARED {
             for offset in bits::each(unheld) {

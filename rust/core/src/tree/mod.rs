@@ -1,11 +1,11 @@
-//! The radix tree of one model: every block that anyone holds, under every name that it has.
+//! The radix tree of one model: every block that anyone holds, under every hash that it has.
 //!
 //! A *run* is up to 64 consecutive blocks, and a branch may leave any of them, so runs never split. A
 //! *lane* is a chain of engine hashes beside a run, shared by all who agree on them. A *hold* is the mask
 //! of a lane's blocks that one holder has. Between calls:
 //!
-//! - a name is in the table exactly while some hold covers it;
-//! - a lane exists while one of its names is in the table;
+//! - a hash is in the table exactly while some hold covers it;
+//! - a lane exists while one of its hashes is in the table;
 //! - a run ends at its last block that is held or has a branch, and is gone if it has none.
 
 mod arena;
@@ -22,6 +22,7 @@ use hashbrown::HashMap;
 
 pub use self::holds::{Hold, owned_by};
 pub use self::ids::{Holder, LaneId, Owner, Position, RunId, Scope, Slot, Span};
+pub use self::lanes::Clash;
 pub use self::prefetch::Stage;
 use self::{arena::Arena, lanes::Lane, runs::Run, table::Table};
 use crate::types::hash::EngineHash;
@@ -33,7 +34,7 @@ pub struct Tree {
     /// (parent position, first content hash) to run.
     branches: Table,
     /// (engine hash, scope) to slot.
-    names: Table,
+    hashes: Table,
     /// The engine hashes that workers have placed differently, with the number of private places.
     contested: HashMap<EngineHash, u32>,
 }
@@ -44,7 +45,7 @@ impl Tree {
             ("runs", self.runs.len()),
             ("lanes", self.lanes.len()),
             ("branches", self.branches.len()),
-            ("names", self.names.len()),
+            ("names", self.hashes.len()),
             ("contested", self.contested.len()),
         ]
     }

@@ -21,36 +21,40 @@ impl Stage {
 }
 
 impl Tree {
-    /// For entering this name.
+    /// For entering this hash.
     #[inline]
-    pub fn warm_new(&self, name: EngineHash, stage: Stage) {
-        let key = Key::new(name.0, Scope::SHARED.0);
+    pub fn prefetch_new(&self, hash: EngineHash, stage: Stage) {
+        let key = Key::new(hash.0, Scope::SHARED.0);
         match stage {
-            Stage::Lane => self.names.warm(key),
-            Stage::Arrays => self.names.warm_entry(key, true),
+            Stage::Lane => self.hashes.prefetch(key),
+            Stage::Arrays => self.hashes.prefetch_entry(key, true),
             _ => {}
         }
     }
 
-    /// For work on the block of this name.
+    /// For work on the block of this hash.
     #[inline]
-    pub fn warm_block(&self, name: EngineHash, stage: Stage) {
-        let key = Key::new(name.0, Scope::SHARED.0);
+    pub fn prefetch_block(&self, hash: EngineHash, stage: Stage) {
+        let key = Key::new(hash.0, Scope::SHARED.0);
         match stage {
-            Stage::Bucket => self.names.warm(key),
-            Stage::Entry => self.names.warm_entry(key, false),
-            _ => self.names.guess(key).into_iter().for_each(|slot| self.warm_lane(Slot(slot).lane(), stage)),
+            Stage::Bucket => self.hashes.prefetch(key),
+            Stage::Entry => self.hashes.prefetch_entry(key, false),
+            _ => self
+                .hashes
+                .guess(key)
+                .into_iter()
+                .for_each(|slot| self.prefetch_lane(Slot(slot).lane(), stage)),
         }
     }
 
-    pub fn warm_lane(&self, id: LaneId, stage: Stage) {
+    pub fn prefetch_lane(&self, id: LaneId, stage: Stage) {
         let lane = &self.lanes[id];
         match stage {
             Stage::Bucket | Stage::Entry => {}
             Stage::Lane => prefetch(lane),
             Stage::Run => {
                 prefetch(&self.runs[lane.run]);
-                prefetch(&lane.names[..]);
+                prefetch(&lane.hashes[..]);
                 prefetch(&self.lanes[lane.above]);
             }
             Stage::Arrays => {
@@ -59,7 +63,7 @@ impl Tree {
                 prefetch(&run.contents[..run.contents.len().min(1)]);
                 if run.parent != Position::ROOT {
                     prefetch(&self.runs[run.parent.run()]);
-                    prefetch(&self.lanes[lane.above].names[..]);
+                    prefetch(&self.lanes[lane.above].hashes[..]);
                 }
             }
         }

@@ -79,12 +79,12 @@ impl Shard {
     }
 
     #[inline]
-    pub fn warm(&self, probe: Probe) {
+    pub fn prefetch(&self, probe: Probe) {
         prefetch_line(self.buckets.as_ptr().wrapping_add(self.home(probe)));
     }
 
     #[inline]
-    pub fn warm_entry(&self, probe: Probe, is_new: bool) {
+    pub fn prefetch_entry(&self, probe: Probe, is_new: bool) {
         let home = self.home(probe);
         let Some(bucket) = self.buckets.get(home) else { return };
         let entry = if is_new { !bucket.used } else { bucket.tagged(probe) }.trailing_zeros();

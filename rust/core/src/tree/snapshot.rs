@@ -3,7 +3,7 @@
 //! ```text
 //! tree  = count:u32 run*
 //! run   = parent:u32 len:u8 content:u64* count:u32 lane* count:u32 hold*
-//! lane  = scope:u32 first:u8 parent_name:u64 len:u8 name:u64*
+//! lane  = scope:u32 first:u8 parent_hash:u64 len:u8 hash:u64*
 //! hold  = holder:u32 lane:u32 mask:u64 stamp:u64
 //! ```
 //! `parent` is (number of the run in this order) x 64 + offset, and a hold's `lane` counts within its run.
@@ -46,7 +46,7 @@ fn put_hashes(out: &mut Vec<u8>, hashes: impl ExactSizeIterator<Item = u64>) {
 impl Tree {
     /// Appends the snapshot, with each hold's stamp as `stamp_of` gives it.
     pub fn save(&self, out: &mut Vec<u8>, stamp_of: impl Fn(&Hold) -> u64) {
-        out.reserve(self.names.len() * 16 + self.runs.len() * 64);
+        out.reserve(self.hashes.len() * 16 + self.runs.len() * 64);
         out.extend((self.runs.len() as u32).to_le_bytes());
         let is_top =
             |&id: &RunId| !self.runs[id].contents.is_empty() && self.runs[id].parent == Position::ROOT;
@@ -66,7 +66,7 @@ impl Tree {
                 out.extend(lane.scope.0.to_le_bytes());
                 out.push(lane.first);
                 out.extend(lane.parent.0.to_le_bytes());
-                put_hashes(out, lane.names.iter().map(|name| name.0));
+                put_hashes(out, lane.hashes.iter().map(|hash| hash.0));
             }
             out.extend((run.holds.len() as u32).to_le_bytes());
             for hold in &run.holds {
@@ -99,9 +99,9 @@ impl Tree {
 
     fn load_lane(&mut self, run: RunId, bytes: &mut &[u8]) -> Result<LaneId, Error> {
         let (scope, [first], parent) = (Scope(take_u32(bytes)?), take(bytes)?, EngineHash(take_u64(bytes)?));
-        let names = take_hashes(bytes, EngineHash)?;
-        sound(usize::from(first) + names.len() <= self.runs[run].contents.len(), "a lane outruns its run")?;
-        Ok(self.lanes.add(Lane { names, parent, listed: 0, run, above: 0, scope, first }))
+        let hashes = take_hashes(bytes, EngineHash)?;
+        sound(usize::from(first) + hashes.len() <= self.runs[run].contents.len(), "a lane outruns its run")?;
+        Ok(self.lanes.add(Lane { hashes, parent, listed: 0, run, above: 0, scope, first }))
     }
 
     fn load_holds(&mut self, lanes: &[LaneId], bytes: &mut &[u8]) -> Result<(), Error> {
@@ -110,9 +110,9 @@ impl Tree {
             let (holder, lane) = (Holder(take_u32(bytes)?), take_u32(bytes)? as usize);
             let lane = *lanes.get(lane).ok_or_else(|| Error::damaged("a hold has no lane"))?;
             let (mask, stamp) = (take_u64(bytes)?, take_u64(bytes)?);
-            let Lane { first, names, scope, .. } = &self.lanes[lane];
+            let Lane { first, hashes, scope, .. } = &self.lanes[lane];
             sound(
-                mask != 0 && mask & !bits::range((*first).into(), names.len()) == 0,
+                mask != 0 && mask & !bits::range((*first).into(), hashes.len()) == 0,
                 "a hold outruns its lane",
             )?;
             sound([Scope::SHARED, Scope::private(holder.owner())].contains(scope), "a lane is another's")?;
@@ -121,7 +121,7 @@ impl Tree {
         }
         for &lane in lanes {
             let mask = held.get(&lane).copied().unwrap_or_default();
-            let end = usize::from(self.lanes[lane].first) + self.lanes[lane].names.len();
+            let end = usize::from(self.lanes[lane].first) + self.lanes[lane].hashes.len();
             sound(bits::end(mask) == end, "a lane has a tail that nobody holds")?;
             sound(self.list(Span { lane, mask }) == RUN_BLOCKS, "a name is there twice")?;
         }

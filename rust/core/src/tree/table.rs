@@ -46,14 +46,14 @@ impl Table {
 
     /// Asks for the bucket in which a probe begins.
     #[inline]
-    pub fn warm(&self, key: Key) {
-        self.shards[key.shard()].warm(key.probe());
+    pub fn prefetch(&self, key: Key) {
+        self.shards[key.shard()].prefetch(key.probe());
     }
 
     /// Reads that bucket, and asks for the key's entry, or for the one that it would get.
     #[inline]
-    pub fn warm_entry(&self, key: Key, is_new: bool) {
-        self.shards[key.shard()].warm_entry(key.probe(), is_new);
+    pub fn prefetch_entry(&self, key: Key, is_new: bool) {
+        self.shards[key.shard()].prefetch_entry(key.probe(), is_new);
     }
 
     /// What a key probably stands for, judging by its first bucket alone.

@@ -134,9 +134,9 @@ pub enum Skip {
 
 #[derive(Clone, Debug, Default)]
 pub struct Store {
-    /// In [`Batch::names`].
-    pub names: Range<usize>,
-    /// In [`Batch::contents`]: one per name, or none if the blocks must be placed by their names.
+    /// In [`Batch::hashes`].
+    pub hashes: Range<usize>,
+    /// In [`Batch::contents`]: one per hash, or none if the blocks must be placed by their hashes.
     pub contents: Range<usize>,
     pub parent: Option<EngineHash>,
     pub medium: Option<Medium>,
@@ -146,13 +146,13 @@ pub struct Store {
     pub block_size: u32,
     pub eagle: bool,
     pub salted: bool,
-    /// The contents only stand in for tokens, so a name that is known keeps its place.
+    /// The contents only stand in for tokens, so a hash that is known keeps its place.
     pub tentative: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Remove {
-    pub names: Range<usize>,
+    pub hashes: Range<usize>,
     pub medium: Option<Medium>,
     pub group: Option<u8>,
 }
@@ -167,7 +167,7 @@ pub enum PoolAction {
 #[derive(Clone, Debug)]
 pub struct PoolEvent {
     pub action: PoolAction,
-    pub names: Range<usize>,
+    pub hashes: Range<usize>,
     pub tier: Option<Tier>,
     pub backend: Box<str>,
     /// Empty if the event names none, as is the tenant.
@@ -192,7 +192,7 @@ pub enum Event {
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub events: Vec<Event>,
-    pub names: Vec<EngineHash>,
+    pub hashes: Vec<EngineHash>,
     pub contents: Vec<ContentHash>,
     /// What the decoder left out.
     pub skipped: Vec<Skip>,
@@ -203,24 +203,24 @@ pub struct Batch {
 
 impl Batch {
     /// Adds a store of these blocks; the ranges in `store` are filled in.
-    pub fn push_store(&mut self, names: &[EngineHash], contents: &[ContentHash], store: &Store) {
-        let (names, contents) = (append(&mut self.names, names), append(&mut self.contents, contents));
-        self.events.push(Event::Engine(EngineEvent::Store(Store { names, contents, ..*store })));
+    pub fn push_store(&mut self, hashes: &[EngineHash], contents: &[ContentHash], store: &Store) {
+        let (hashes, contents) = (append(&mut self.hashes, hashes), append(&mut self.contents, contents));
+        self.events.push(Event::Engine(EngineEvent::Store(Store { hashes, contents, ..*store })));
     }
 
     /// Adds a removal of these blocks; the range in `remove` is filled in.
-    pub fn push_remove(&mut self, names: &[EngineHash], remove: &Remove) {
-        let names = append(&mut self.names, names);
-        self.events.push(Event::Engine(EngineEvent::Remove(Remove { names, ..*remove })));
+    pub fn push_remove(&mut self, hashes: &[EngineHash], remove: &Remove) {
+        let hashes = append(&mut self.hashes, hashes);
+        self.events.push(Event::Engine(EngineEvent::Remove(Remove { hashes, ..*remove })));
     }
 
     pub(crate) fn items(&self) -> usize {
-        self.events.len() + self.names.len() + self.contents.len() + self.skipped.len()
+        self.events.len() + self.hashes.len() + self.contents.len() + self.skipped.len()
     }
 
     pub(crate) fn emptied(mut self) -> Self {
         self.events.clear();
-        self.names.clear();
+        self.hashes.clear();
         self.contents.clear();
         self.skipped.clear();
         Self { engine_events: 0, pool_events: 0, ..self }

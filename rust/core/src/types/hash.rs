@@ -16,7 +16,7 @@ const SECRET: [u8; 192] = const_custom_default_secret(SEED);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ContentHash(pub u64);
 
-/// A publisher's opaque name for a block and its whole prefix.
+/// A publisher's opaque label for a block and its whole prefix.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EngineHash(pub u64);
 

@@ -7,7 +7,7 @@ const HEX_DIGITS: usize = 16;
 
 impl Reader<'_> {
     #[inline]
-    pub fn name(&mut self) -> Result<EngineHash, Fault> {
+    pub fn hash(&mut self) -> Result<EngineHash, Fault> {
         if let [0xcf | 0xd3, rest @ ..] = self.rest
             && let Some((word, rest)) = rest.split_first_chunk()
         {
@@ -19,7 +19,7 @@ impl Reader<'_> {
             Item::Negative(value) => Ok(EngineHash(value.cast_unsigned())),
             Item::Bytes(bytes) if !bytes.is_empty() => {
                 let last = &bytes[bytes.len().saturating_sub(8)..];
-                Ok(EngineHash(last.iter().fold(0, |name, &byte| name << 8 | u64::from(byte))))
+                Ok(EngineHash(last.iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))))
             }
             Item::Text(text) => from_text(text).ok_or(Fault::WrongType),
             _ => Err(Fault::WrongType),
@@ -53,7 +53,7 @@ pub fn from_object_key(key: &[u8]) -> Option<EngineHash> {
     let fields = key.split('@').filter(|field| field.len() >= HEX_DIGITS && key.contains('@'));
     let longest =
         fields.filter_map(|field| Some((field.len(), from_hex(field)?))).max_by_key(|&(len, _)| len);
-    longest.map(|(_, name)| name).or_else(|| from_text(key.as_bytes()))
+    longest.map(|(_, hash)| hash).or_else(|| from_text(key.as_bytes()))
 }
 
 #[cfg(test)]
@@ -62,15 +62,15 @@ mod tests {
 
     #[test]
     fn text_is_decimal_only_where_it_cannot_be_a_hex_digest() {
-        let name = |text: &str| from_text(text.as_bytes()).map(|name| name.0);
-        assert_eq!(name(" 123 "), Some(123));
-        assert_eq!(name("-1"), Some(u64::MAX));
-        assert_eq!(name("18446744073709551615"), Some(u64::MAX));
-        assert_eq!(name("0x10"), Some(16));
-        assert_eq!(name("ff"), Some(255));
-        assert_eq!(name("1234567890123456"), Some(0x1234_5678_9012_3456));
-        assert_eq!(name(&format!("{:064}", 10)), Some(16));
-        assert_eq!(name("block"), None);
-        assert_eq!(name(""), None);
+        let hash = |text: &str| from_text(text.as_bytes()).map(|hash| hash.0);
+        assert_eq!(hash(" 123 "), Some(123));
+        assert_eq!(hash("-1"), Some(u64::MAX));
+        assert_eq!(hash("18446744073709551615"), Some(u64::MAX));
+        assert_eq!(hash("0x10"), Some(16));
+        assert_eq!(hash("ff"), Some(255));
+        assert_eq!(hash("1234567890123456"), Some(0x1234_5678_9012_3456));
+        assert_eq!(hash(&format!("{:064}", 10)), Some(16));
+        assert_eq!(hash("block"), None);
+        assert_eq!(hash(""), None);
     }
 }

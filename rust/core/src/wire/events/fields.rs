@@ -74,7 +74,7 @@ impl Field {
 /// The arrays of an event, in buffers that are used again.
 #[derive(Default)]
 pub struct Arrays {
-    pub names: Vec<EngineHash>,
+    pub hashes: Vec<EngineHash>,
     pub tokens: Vec<u32>,
 }
 
@@ -110,7 +110,7 @@ pub struct Fields<'a> {
 impl<'a> Fields<'a> {
     /// Reads a whole event, however malformed, unless the bytes are no MessagePack.
     pub fn read(reader: &mut Reader<'a>, arrays: &mut Arrays) -> Result<Self, Fault> {
-        arrays.names.clear();
+        arrays.hashes.clear();
         arrays.tokens.clear();
         let mut fields = Self::default();
         match reader.item()? {
@@ -175,9 +175,9 @@ impl<'a> Fields<'a> {
             Field::Type => self.kind_name = reader.text()?,
             Field::BlockHashes | Field::SeqHashes => {
                 self.hashes_at = Some(reader.rest);
-                read_names(reader, &mut arrays.names)?;
+                read_hashes(reader, &mut arrays.hashes)?;
             }
-            Field::Parent => self.parent = Some(reader.name()?),
+            Field::Parent => self.parent = Some(reader.hash()?),
             Field::Tokens => self.pairs = read_tokens(reader, &mut arrays.tokens)?,
             Field::BlockSize => self.block_size = reader.unsigned()?,
             Field::LoraId => self.has_lora_id = reader.bits().map(|_| true)?,
@@ -216,13 +216,13 @@ impl<'a> Fields<'a> {
 }
 
 /// Pools send the same hashes under two keys, which count once.
-fn read_names(reader: &mut Reader, names: &mut Vec<EngineHash>) -> Result<(), Fault> {
-    let earlier = names.len();
+fn read_hashes(reader: &mut Reader, hashes: &mut Vec<EngineHash>) -> Result<(), Fault> {
+    let earlier = hashes.len();
     for _ in 0..reader.array()? {
-        names.push(reader.name()?);
+        hashes.push(reader.hash()?);
     }
-    if earlier > 0 && names[..earlier] == names[earlier..] {
-        names.truncate(earlier);
+    if earlier > 0 && hashes[..earlier] == hashes[earlier..] {
+        hashes.truncate(earlier);
     }
     Ok(())
 }

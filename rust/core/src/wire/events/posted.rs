@@ -215,14 +215,14 @@ impl PostedEvent {
         }
     }
 
-    fn names(&self) -> Vec<EngineHash> {
+    fn hashes(&self) -> Vec<EngineHash> {
         let listed = [&self.seq_hashes, &self.block_hashes]
             .map(|list| list.iter().flatten().map(|hash| EngineHash(hash.0)));
-        let [mut names, more]: [Vec<_>; 2] = listed.map(Iterator::collect);
-        if more != names {
-            names.extend(more);
+        let [mut hashes, more]: [Vec<_>; 2] = listed.map(Iterator::collect);
+        if more != hashes {
+            hashes.extend(more);
         }
-        names
+        hashes
     }
 
     /// A fault begins with the name of its field.
@@ -255,15 +255,15 @@ impl PostedEvent {
             {
                 "stored"
             }
-            None if !self.names().is_empty() => "removed",
+            None if !self.hashes().is_empty() => "removed",
             None => return Err("event_type: missing, and the event has no hashes"),
         };
         match kind {
             "stored" => return self.add_store(batch, medium, batch_size, config),
             "removed" => {
-                let mut names = self.names();
-                names.extend(blocks.iter().map(|block| EngineHash(block.block_hash.0)));
-                batch.push_remove(&names, &Remove { names: 0..0, medium, group: self.group_idx });
+                let mut hashes = self.hashes();
+                hashes.extend(blocks.iter().map(|block| EngineHash(block.block_hash.0)));
+                batch.push_remove(&hashes, &Remove { hashes: 0..0, medium, group: self.group_idx });
             }
             _ => batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
@@ -290,8 +290,8 @@ impl PostedEvent {
         if listed.iter().any(|&count| count > config.max_query_tokens) {
             return Err("block_hashes: more than max_query_tokens, so no query could match them");
         }
-        let (names, mut contents) = self.blocks_of(&mut store, batch_size)?;
-        if has_repeats(&names) || store.parent.is_some_and(|parent| names.contains(&parent)) {
+        let (hashes, mut contents) = self.blocks_of(&mut store, batch_size)?;
+        if has_repeats(&hashes) || store.parent.is_some_and(|parent| hashes.contains(&parent)) {
             return Err("block_hashes: invalid block sequence, a block is its own ancestor");
         }
         if let Some(first) = contents.first_mut().filter(|_| config.identities && store.parent.is_none()) {
@@ -299,7 +299,7 @@ impl PostedEvent {
                 [&self.lora_name, &self.cache_salt].map(|key| key.as_deref().unwrap_or_default().as_bytes());
             (*first, store.salted) = (first.rooted(name, salt), !salt.is_empty());
         }
-        batch.push_store(&names, &contents, &store);
+        batch.push_store(&hashes, &contents, &store);
         Ok(())
     }
 
@@ -317,11 +317,11 @@ impl PostedEvent {
                 .collect::<Option<_>>()
                 .ok_or("blocks: a stored block needs its tokens_hash");
         }
-        let mut names = self.names();
+        let mut hashes = self.hashes();
         let Some(tokens @ [_, ..]) = self.token_ids.as_deref() else {
             (store.tentative, store.block_size) = (true, 0);
-            let contents = names.iter().map(|name| ContentHash(name.0)).collect();
-            return Ok((names, contents));
+            let contents = hashes.iter().map(|hash| ContentHash(hash.0)).collect();
+            return Ok((hashes, contents));
         };
         if store.block_size == 0 {
             store.block_size = batch_size.ok_or("block_size: needed with token_ids")?;
@@ -329,15 +329,15 @@ impl PostedEvent {
         if self.block_hashes.is_none() && self.seq_hashes.is_none() {
             return Err("block_hashes: needed with token_ids");
         }
-        let hashes = Shape::plain(store.block_size).hashes(bytemuck::cast_slice(tokens));
-        if hashes.len() != names.len()
+        let whole = Shape::plain(store.block_size).hashes(bytemuck::cast_slice(tokens));
+        if whole.len() != hashes.len()
             && store.attention.is_some_and(|attention| attention != Attention::Full)
         {
-            return Ok((names, Vec::new()));
+            return Ok((hashes, Vec::new()));
         }
-        names.truncate(hashes.len());
-        let contents = hashes.take(names.len()).collect();
-        Ok((names, contents))
+        hashes.truncate(whole.len());
+        let contents = whole.take(hashes.len()).collect();
+        Ok((hashes, contents))
     }
 }
 

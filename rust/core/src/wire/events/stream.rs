@@ -45,7 +45,7 @@ impl BatchDecoder {
     pub fn recycle(&mut self, batches: impl Iterator<Item = Batch>) {
         let small = batches.filter(|batch| batch.items() <= SPARE_ITEMS);
         self.spare.extend(small.take(SPARE_BATCHES - self.spare.len()).map(Batch::emptied));
-        if self.arrays.tokens.capacity() + self.arrays.names.capacity() > SPARE_TOKENS {
+        if self.arrays.tokens.capacity() + self.arrays.hashes.capacity() > SPARE_TOKENS {
             (self.arrays, self.block) = Default::default();
         }
     }
@@ -99,11 +99,11 @@ impl BatchDecoder {
         reader: &mut Reader,
         most: usize,
     ) -> usize {
-        let Some(hashes @ [0x91, 0xcf | 0xd3, ..]) = fields.hashes_at else { return 0 };
+        let Some(list @ [0x91, 0xcf | 0xd3, ..]) = fields.hashes_at else { return 0 };
         if fields.medium.is_some_and(|medium| Medium::parse(medium).is_none()) {
             return 0;
         }
-        let (event, hash_at) = (&start[..start.len() - reader.rest.len()], start.len() - hashes.len() + 1);
+        let (event, hash_at) = (&start[..start.len() - reader.rest.len()], start.len() - list.len() + 1);
         let (before, after) = (&event[..hash_at], &event[hash_at + 9..]);
         let mut count = 0;
         while count < most.min(SLICE_BLOCKS)
@@ -111,7 +111,7 @@ impl BatchDecoder {
             && let Some((hash, rest)) = rest.split_first_chunk()
             && let Some(rest) = rest.strip_prefix(after)
         {
-            self.arrays.names.push(EngineHash(u64::from_be_bytes(*hash)));
+            self.arrays.hashes.push(EngineHash(u64::from_be_bytes(*hash)));
             reader.rest = rest;
             count += 1;
         }
@@ -130,34 +130,34 @@ impl BatchDecoder {
         let medium = medium_of(fields)?;
         match fields.kind_name {
             b"BlockStored" => return self.add_store(fields, medium),
-            b"BlockRemoved" => self.add_removal(&Remove { names: 0..0, medium, group: fields.group }),
+            b"BlockRemoved" => self.add_removal(&Remove { hashes: 0..0, medium, group: fields.group }),
             _ => self.batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
         Ok(())
     }
 
     fn add_removal(&mut self, remove: &Remove) {
-        for names in self.arrays.names.chunks(SLICE_BLOCKS) {
+        for hashes in self.arrays.hashes.chunks(SLICE_BLOCKS) {
             match self.batch.events.last_mut() {
                 Some(Event::Engine(EngineEvent::Remove(last)))
                     if (last.medium, last.group) == (remove.medium, remove.group)
-                        && last.names.len() < SLICE_BLOCKS =>
+                        && last.hashes.len() < SLICE_BLOCKS =>
                 {
-                    last.names.end = append(&mut self.batch.names, names).end;
+                    last.hashes.end = append(&mut self.batch.hashes, hashes).end;
                 }
-                _ => self.batch.push_remove(names, remove),
+                _ => self.batch.push_remove(hashes, remove),
             }
         }
     }
 
     fn add_store(&mut self, fields: &Fields, medium: Option<Medium>) -> Result<(), Skip> {
-        let Arrays { names, tokens } = &self.arrays;
-        if fields.parent.is_some_and(|parent| names.contains(&parent)) {
+        let Arrays { hashes, tokens } = &self.arrays;
+        if fields.parent.is_some_and(|parent| hashes.contains(&parent)) {
             return Err(Skip::Cycle);
         }
         let positions = tokens.len() >> usize::from(fields.pairs);
         let block_size = match fields.block_size as usize {
-            0 if !names.is_empty() && positions % names.len() == 0 => positions / names.len(),
+            0 if !hashes.is_empty() && positions % hashes.len() == 0 => positions / hashes.len(),
             size => size,
         };
         let mut store = Store {
@@ -170,14 +170,14 @@ impl BatchDecoder {
             eagle: fields.pairs,
             ..Store::default()
         };
-        // Sparse groups list fewer names than their tokens cover, and not which ones.
-        if positions.checked_div(block_size) == Some(names.len()) {
+        // Sparse groups list fewer hashes than their tokens cover, and not which ones.
+        if positions.checked_div(block_size) == Some(hashes.len()) {
             self.hash_blocks(block_size, fields.pairs);
             store.contents.end = self.batch.contents.len();
             let contents = &mut self.batch.contents[store.contents.clone()];
             store.salted = add_keys(contents, fields, self.config.identities).map_err(|_| Skip::Malformed)?;
         }
-        store.names = append(&mut self.batch.names, &self.arrays.names);
+        store.hashes = append(&mut self.batch.hashes, &self.arrays.hashes);
         self.batch.events.push(Event::Engine(EngineEvent::Store(store)));
         Ok(())
     }
@@ -208,22 +208,22 @@ impl BatchDecoder {
         if tier == Some(Tier::Npu) {
             return Err(Skip::PoolDeviceMedium);
         }
-        let names = &mut self.arrays.names;
-        if names.is_empty() && action != PoolAction::Cleared {
-            names.push(engine_hashes::from_object_key(fields.object_key).ok_or(Skip::NoHash)?);
+        let hashes = &mut self.arrays.hashes;
+        if hashes.is_empty() && action != PoolAction::Cleared {
+            hashes.push(engine_hashes::from_object_key(fields.object_key).ok_or(Skip::NoHash)?);
         }
         if let Some(Event::Pool(last)) = self.batch.events.last_mut()
             && (last.action, last.tier, last.backend.as_bytes()) == (action, tier, fields.backend)
             && (last.model.as_bytes(), last.tenant.as_bytes()) == (fields.model, fields.tenant)
-            && last.names.len() < SLICE_BLOCKS
+            && last.hashes.len() < SLICE_BLOCKS
         {
-            last.names.end = append(&mut self.batch.names, names).end;
+            last.hashes.end = append(&mut self.batch.hashes, hashes).end;
             return Ok(());
         }
         let text = |bytes| str::from_utf8(bytes).map(Box::from).map_err(|_| Skip::Malformed);
         let (backend, model, tenant) = (text(fields.backend)?, text(fields.model)?, text(fields.tenant)?);
-        let names = append(&mut self.batch.names, names);
-        self.batch.events.push(Event::Pool(PoolEvent { action, names, tier, backend, model, tenant }));
+        let hashes = append(&mut self.batch.hashes, hashes);
+        self.batch.events.push(Event::Pool(PoolEvent { action, hashes, tier, backend, model, tenant }));
         Ok(())
     }
 }
