@@ -8,13 +8,13 @@ __all__ = [
     "TIER_NAMES",
     "Candidates",
     "EventBatch",
+    "Formula",
     "Index",
     "InvalidInputError",
     "LimitExceededError",
     "Load",
     "Match",
     "Matches",
-    "Rule",
     "SnapshotError",
     "UnknownModelError",
     "__version__",
@@ -111,33 +111,41 @@ class Load:
         """The uncached prompt tokens of those that have not had their first frame."""
 
 @final
-class Rule:
+class Formula:
     """A built-in policy's score, by its name or as `{"affinity": settings}`."""
 
-    def __new__(cls, rule: str | Mapping[str, Any]) -> Self: ...
+    def __new__(cls, formula: str | Mapping[str, Any]) -> Self: ...
     def __call__(self, prompt: int, hits: Sequence[int], loads: Sequence[Load]) -> list[float]: ...
 
 @final
 class Candidates:
-    """The workers that a router chooses among. For one thread at a time."""
+    """A router's workers, and the prompts that it sent them. For one thread at a time."""
 
-    def __new__(cls) -> Self: ...
-    def replace(self, workers: Sequence[_Worker]) -> None:
-        """A worker keeps its bookings, even if it is away for a while."""
-    def loads(self) -> dict[_Worker, Load]: ...
+    def __new__(cls, seed: int, memory_secs: float, block_size: int) -> Self: ...
+    def replace(self, workers: Sequence[tuple[_Worker, int, int, bool]]) -> None:
+        """Each is (worker, avoidance, block size or 0, whether it lacks events)."""
+    def set_avoidance(self, worker: _Worker, avoidance: int) -> None:
+        """A worker is chosen only if none with a lower number is left."""
+    def loads(self, now: float) -> dict[_Worker, Load]: ...
     def book(self, worker: _Worker, requests: int, active_tokens: int, queued_tokens: int) -> None:
         """Adds to its load."""
+    def report(self, worker: _Worker, running: int, waiting: int, now: float) -> None:
+        """Takes an engine's own count of its requests, this router's among them."""
+    def withdraw(self, ticket: int) -> None:
+        """That choice's prompt no longer counts as cached on its worker."""
     def choose(
         self,
         policy: tuple[Callable[[int, list[int], list[Load]], Iterable[Any]], Sequence[float]],
-        prompt: int,
+        prompt: tuple[bytes, int, bool, str],
         matches: Matches | None,
-        expected: Sequence[tuple[_Worker, int]],
+        only: _Worker | None,
         excluded: Sequence[_Worker],
-    ) -> tuple[_Worker, int] | None:
-        """The worker with the lowest score and its credited hit, unless none is left. It goes last in turn.
+        now: float,
+    ) -> tuple[_Worker, int, int, int, int] | None:
+        """Books the worker with the lowest score, unless none is left.
 
-        `expected` are tokens that a worker is about to have on its device, whatever `matches` say.
+        `prompt` is (packed tokens, length, whether they are all of it, identity). Returns the worker; its
+        confirmed, predicted and queued tokens; and a ticket, which counts up from zero.
         """
 
 @final
