@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Self
 
+from kvconductor.client.address import Replica
+from kvconductor.client.connection_pool import Pool
 from kvconductor.client.connections import CLOSED_BY_SERVER, AsyncConnection, Reply
 from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
-from kvconductor.client.pool import Pool
-from kvconductor.client.replica import Replica
 
 
 def _awaitable[**P, T](

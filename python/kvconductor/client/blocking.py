@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Concatenate, Self
 
+from kvconductor.client.address import Replica
+from kvconductor.client.connection_pool import Pool
 from kvconductor.client.connections import CLOSED_BY_SERVER, Connection, Reply
 from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
-from kvconductor.client.pool import Pool
-from kvconductor.client.replica import Replica
 
 
 def _blocking[**P, T](

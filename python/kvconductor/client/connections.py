@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import httptools
 
-from kvconductor.client.replica import Replica
+from kvconductor.client.address import Replica
 
 _READ_BYTES = 65536
 # On a kept-alive connection these are no failure, and every request is safe to send again.

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from kvconductor.client.address import Breaker, Replica
+from kvconductor.client.connection_pool import Pool
 from kvconductor.client.connections import Reply
-from kvconductor.client.pool import Pool
-from kvconductor.client.replica import Breaker, Replica
 from kvconductor.errors import (
     InvalidInputError,
     LimitExceededError,

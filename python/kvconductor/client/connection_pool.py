@@ -3,8 +3,8 @@
 import contextlib
 from collections import defaultdict
 
+from kvconductor.client.address import Replica
 from kvconductor.client.connections import AsyncConnection, Connection
-from kvconductor.client.replica import Replica
 
 
 class Pool[C: (Connection, AsyncConnection)]:
