@@ -61,3 +61,36 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica cannot reach etcd, so it refuses registration changes.
+      - alert: KvConductorSnapshotsFail
+        expr: kv_conductor_snapshot_failing == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot save its state."
+          description: Make room in state_dir, and check that it can be written.
+      - alert: KvConductorMembersNotRestored
+        expr: kv_conductor_unrestored_members > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} saved registrations cannot be followed. The status page says why."
+      - alert: KvConductorReplayNeverEnds
+        expr: kv_conductor_stream_replay_seconds > 30
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The replay of {{ $labels.instance_id }} does not end, so its answers are out of date."
+      - alert: KvConductorReplayUnanswered
+        expr: kv_conductor_stream_replay_unanswered == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance_id }} is up, but its replay socket does not answer."
+          description: Check replay_endpoint in the engine and in its registration.
+      - alert: KvConductorRefusingClients
+        expr: rate(kv_conductor_http_limit_hits_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "HTTP clients keep running into {{ $labels.limit }}."
+          description: Find the client, or raise the setting.

@@ -49,6 +49,8 @@ def test_real_replies_are_as_described(api, http, publishers):
     wait_until(lambda: http.get("/status").json()["history"])
     for path in ("/health", "/ready", "/workers", "/streams", "/status", "/metrics", "/snapshot"):
         assert api[path]["GET"].Case().call_and_validate(checks=CHECKS).status_code == 200
+    states = api["/worker_states"]["GET"].Case(query={"model": "m"}).call_and_validate(checks=CHECKS)
+    assert len(states.json()["workers"]) == 2
     for path, body in [("/query", query(A + B)), ("/events", store("w1", X, block_hashes=[9]))]:
         case = api[path]["POST"].Case(body=body, media_type="application/json")
         assert case.call_and_validate(checks=CHECKS).status_code == 200

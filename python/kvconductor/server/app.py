@@ -1,36 +1,43 @@
-"""The routes. A plain `def` runs in a thread, which keeps whatever may block off the event loop."""
+"""The routes. Whatever may block runs on a thread, and each kind of work has threads of its own."""
 
 import asyncio
 import codecs
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter, FastAPI, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
-from prometheus_client import generate_latest
 
 from kvconductor import __version__
 from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.conductor import Conductor
-from kvconductor.errors import UnavailableError
+from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.server.access import Guard
 from kvconductor.server.extension import Extension
 from kvconductor.server.fast_path import answer_headers
-from kvconductor.server.metrics import Metrics
+from kvconductor.server.metrics import text
+from kvconductor.server.metrics.collector import Metrics
 from kvconductor.server.openapi import describe
 from kvconductor.server.refusals import install_refusals
 from kvconductor.server.status import pages
 from kvconductor.server.status.history import History
-from kvconductor.server.status.report import build_report
+from kvconductor.server.status.report import Reporter
+from kvconductor.server.transport.limits import LimitHits
+from kvconductor.server.views import SharedBuild, consume_as_json, without_collections
 
 _OK = {"status": "ok"}
+_JSON = "application/json"
+# Each holds a decoded batch, which is larger than its body.
+_EVENT_THREADS = 4
 
 
-def create_app(conductor: Conductor, extension: Extension | None = None) -> FastAPI:
-    history, metrics = History(conductor.index), Metrics(conductor)
-    if extension:
-        metrics.registry.register(extension)
+def create_app(
+    conductor: Conductor, extension: Extension | None = None, limit_hits: LimitHits | None = None
+) -> FastAPI:
+    history, limit_hits = History(conductor.index), limit_hits or LimitHits()
+    metrics = Metrics(conductor, limit_hits, extension)
 
     @contextlib.asynccontextmanager
     async def keep_history(_: FastAPI) -> AsyncIterator[None]:
@@ -49,7 +56,9 @@ def create_app(conductor: Conductor, extension: Extension | None = None) -> Fast
     )
     _add_queries(app.router, conductor)
     _add_changes(app.router, conductor, metrics)
-    _add_views(app.router, conductor, history, metrics, extension)
+    _add_probes(app.router, conductor)
+    _add_views(app.router, conductor, Reporter(conductor, history, limit_hits, extension), metrics)
+    _add_worker_states(app.router, conductor)
     _add_pages(app)
     install_refusals(app, Guard(conductor.settings))
     return app
@@ -82,6 +91,8 @@ def _add_queries(routes: APIRouter, conductor: Conductor) -> None:
 
 
 def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> None:
+    event_threads = ThreadPoolExecutor(_EVENT_THREADS, "events")
+
     @routes.post("/register", status_code=201)
     async def register(request: Request) -> Response:
         """Adds one DP rank or one pool, and follows its streams. Repeating it changes nothing."""
@@ -99,13 +110,15 @@ def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> N
     @routes.post("/events")
     async def events(request: Request) -> Response:
         """Applies a batch of events, or none of it if any is wrong."""
-        applied = await run_in_threadpool(metrics.post_events, await _json_body(request))
+        body, applied = await _json_body(request), None
+        try:
+            applied = await asyncio.wrap_future(event_threads.submit(conductor.post_events, body))
+        finally:
+            metrics.events.add_posted(applied)
         return JSONResponse(_OK | {"events_applied": applied})
 
 
-def _add_views(
-    routes: APIRouter, conductor: Conductor, history: History, metrics: Metrics, extension: Extension | None
-) -> None:
+def _add_probes(routes: APIRouter, conductor: Conductor) -> None:
     @routes.head("/health", include_in_schema=False)
     @routes.get("/health")
     async def health() -> Response:
@@ -120,32 +133,64 @@ def _add_views(
             raise UnavailableError("not ready: still restoring or replaying")
         return PlainTextResponse("OK")
 
+
+def _add_views(routes: APIRouter, conductor: Conductor, reporter: Reporter, metrics: Metrics) -> None:
+    turn = asyncio.Lock()  # two at once would only take longer, and take more from queries
+
+    def view(build: Callable[[], bytes]) -> SharedBuild:
+        return SharedBuild(without_collections(build), turn)
+
+    worker_list = view(lambda: consume_as_json(conductor.workers()))
+    stream_list = view(lambda: consume_as_json({"streams": conductor.iter_streams()}))
+    report = view(lambda: consume_as_json(reporter.build()))
+    samples = view(metrics.scrape)
+    state = SharedBuild(conductor.snapshot, asyncio.Lock())
+
     @routes.get("/workers")
-    def workers() -> Response:
+    async def workers() -> Response:
         """The registrations, and the size of each model's index."""
-        return JSONResponse(conductor.workers())
+        return Response(await worker_list.read(), media_type=_JSON)
 
     @routes.get("/streams")
-    def streams() -> Response:
+    async def streams() -> Response:
         """The state and the counters of each ZMQ subscription."""
-        return JSONResponse({"streams": conductor.streams()})
+        return Response(await stream_list.read(), media_type=_JSON)
 
     @routes.get("/status")
-    def status() -> Response:
+    async def status() -> Response:
         """What the status page shows: blocks, streams, recent queries, and findings with their remedies."""
-        return JSONResponse(build_report(conductor, history, extension))
+        return Response(await report.read(), media_type=_JSON)
 
     @routes.get("/metrics", name="metrics")
-    def scrape() -> Response:
+    async def scrape() -> Response:
         """Prometheus metrics."""
-        return Response(
-            generate_latest(metrics.registry), media_type="text/plain; version=0.0.4; charset=utf-8"
-        )
+        return Response(await samples.read(), media_type=text.CONTENT_TYPE)
 
     @routes.get("/snapshot")
-    def snapshot() -> Response:
+    async def snapshot() -> Response:
         """The registrations, the index and each stream's position, for a replica that is starting."""
-        return Response(conductor.snapshot(), media_type="application/octet-stream")
+        return Response(await state.read(), media_type="application/octet-stream")
+
+
+def _add_worker_states(routes: APIRouter, conductor: Conductor) -> None:
+    last: tuple[object, bytes] = None, b""
+
+    def encode(model: str, tenant_id: str) -> bytes:
+        nonlocal last
+        states, (last_states, body) = conductor.worker_states(model, tenant_id=tenant_id), last
+        if states is not last_states:  # every router asks twice a second, and little changes
+            body = consume_as_json({"workers": ((*worker, *state) for worker, state in states.items())})
+            last = states, body
+        return body
+
+    @routes.get("/worker_states")
+    async def worker_states(request: Request) -> Response:
+        """For a router: whether each worker of a model is up, and the block size that it uses."""
+        fields = request.query_params
+        if "model" not in fields:
+            raise InvalidInputError("model: missing from the query string")
+        body = await asyncio.to_thread(encode, fields["model"], fields.get("tenant_id", "default"))
+        return Response(body, media_type=_JSON)
 
 
 def _add_pages(app: FastAPI) -> None:
@@ -159,6 +204,6 @@ def _add_pages(app: FastAPI) -> None:
 
 async def _json_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type != "application/json" and not media_type.endswith("+json"):
+    if media_type != _JSON and not media_type.endswith("+json"):
         raise HTTPException(415, "Content-Type: must be application/json")
     return (await request.body()).removeprefix(codecs.BOM_UTF8)

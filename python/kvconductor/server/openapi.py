@@ -26,8 +26,9 @@ _ROUTES: dict[str, tuple[Any, Any, tuple[int, ...]]] = {
     "/unregister": (WorkerName, schemas.Done, (400, 404, 413, 415, 422)),
     "/events": (schemas.EventBatch, schemas.Applied, (400, 404, 413, 415)),
     "/health": (None, str, ()),
-    "/ready": (None, str, (503,)),
+    "/ready": (None, str, ()),
     "/workers": (None, schemas.Workers, ()),
+    "/worker_states": (None, schemas.WorkerStates, (400,)),
     "/streams": (None, schemas.Streams, ()),
     "/status": (None, schemas.Status, ()),
     "/metrics": (None, str, ()),
@@ -39,10 +40,11 @@ _REFUSALS = {
     401: "The server has a token, and the request lacks it",
     403: "`Origin` names another site",
     404: "Nothing of that name is registered",
+    408: "The request took longer than `client_timeout_secs` to arrive",
     413: "A limit is exceeded; the message names its setting",
     415: "The body is not sent as JSON",
     422: "A field is missing or wrong",
-    503: "Not now: the conductor is starting, or etcd is out of reach",
+    503: "Not now: the conductor is starting or busy, or cannot record a change",
 }
 
 
@@ -75,7 +77,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
         takes, gives, refusals = _ROUTES[path]
         if path not in OPEN_PATHS:
             operation["security"] = [{}, {"token": []}]
-            refusals += (401, 503)
+            refusals += (401,)
         operation["responses"] = {
             success: {
                 "description": "By tenant and instance" if gives is _Answer else "Success",
@@ -83,7 +85,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
             }
         } | {
             str(status): {"description": _REFUSALS[status], "content": content(schemas.Error, path)}
-            for status in sorted((*refusals, 403))
+            for status in sorted((*refusals, 403, 408, 503))
         }
         if takes:
             operation["requestBody"] = {"required": True, "content": content(takes, path)}
@@ -94,6 +96,10 @@ def describe(app: FastAPI) -> dict[str, Any]:
             )
             operation["requestBody"]["content"][_PACKED] = {"schema": schema_of[bytes]}
             operation["parameters"] = _parameters(components[takes.__name__]["properties"])
+    document["paths"]["/worker_states"]["get"]["parameters"] = [
+        {"name": name, "in": "query", "required": name == "model", "schema": {"type": "string"}}
+        for name in ("model", "tenant_id")
+    ]
     return document
 
 

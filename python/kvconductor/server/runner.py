@@ -3,14 +3,13 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import uvloop
-from starlette.types import ASGIApp
 
 from kvconductor.conductor import Conductor
 from kvconductor.server.access import is_loopback
@@ -18,8 +17,7 @@ from kvconductor.server.app import create_app
 from kvconductor.server.extension import Extension
 from kvconductor.server.fast_path import FastPath
 from kvconductor.server.starting import answer_while_starting, standing_in
-from kvconductor.server.transport.connection import Connection
-from kvconductor.server.transport.limits import Limits
+from kvconductor.server.transport.limits import LimitHits, Limits
 from kvconductor.server.transport.server import HttpServer, listen
 from kvconductor.settings import Settings
 from kvconductor.streams.transport import descriptors
@@ -41,7 +39,7 @@ def run(settings: Settings, extend: Callable[[Conductor], Extension] | None = No
                 "and make the conductor open connections; set KVCONDUCTOR_TOKEN",
                 settings.host,
             )
-        with listener.dup() as copy, standing_in(_server(answer_while_starting, copy, limits, settings)):
+        with listener.dup() as copy, standing_in(_server(settings, answer_while_starting, copy, limits)):
             conductor = Conductor(settings)
         with conductor:
             extension = extend(conductor) if extend else None
@@ -58,26 +56,14 @@ def run(settings: Settings, extend: Callable[[Conductor], Extension] | None = No
 def create_server(
     conductor: Conductor, listener: socket.socket, limits: Limits, extension: Extension | None = None
 ) -> HttpServer:
-    app, settings = create_app(conductor, extension), conductor.settings
-    return _server(app, listener, limits, settings, FastPath(conductor.index, settings))
+    settings, limit_hits = conductor.settings, LimitHits()
+    app, fast_path = create_app(conductor, extension, limit_hits), FastPath(conductor.index, settings)
+    return _server(settings, app, listener, limits, connection=fast_path, limit_hits=limit_hits)
 
 
-def _server(
-    app: ASGIApp,
-    listener: socket.socket,
-    limits: Limits,
-    settings: Settings,
-    connection: Callable[[HttpServer], Connection] = Connection,
-) -> HttpServer:
-    return HttpServer(
-        app,
-        listener,
-        limits,
-        certfile=settings.ssl_certfile,
-        keyfile=settings.ssl_keyfile,
-        answers_half_closed=True,
-        connection=connection,
-    )
+def _server(settings: Settings, *arguments: Any, **options: Any) -> HttpServer:
+    options |= {"certfile": settings.ssl_certfile, "keyfile": settings.ssl_keyfile}
+    return HttpServer(*arguments, answers_half_closed=True, **options)
 
 
 async def _serve_both(first_to_stop: HttpServer, last_to_stop: HttpServer) -> None:
@@ -91,13 +77,9 @@ async def _serve_both(first_to_stop: HttpServer, last_to_stop: HttpServer) -> No
 
 def _claim_limits(settings: Settings) -> Limits:
     """Raises the limit on file descriptors, and keeps connections off those that the conductor needs."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # Streams leave some descriptors spare. Half of those are for connections, half for replays and files.
-    half = descriptors.spare() // 2
-    affordable = max(half, hard - half - descriptors.PER_STREAM * settings.max_streams)
+    affordable = descriptors.for_connections(settings.max_streams)
     if affordable < settings.max_connections:
-        log.info("max_connections is %d here, since ulimit -n is %d", affordable, hard)
+        log.info("max_connections is %d here; a higher ulimit -Hn would allow more", affordable)
     return Limits(
         max_connections=min(settings.max_connections, affordable),
         max_body_bytes=settings.max_body_bytes,

@@ -29,7 +29,7 @@ class Adapter(_Body):
 
 
 class CacheIdentity(_Body):
-    """Upstream's way to give `lora_name` and `cache_salt`."""
+    """MindIE-Motor's way to give `lora_name` and `cache_salt`."""
 
     schema_version: Literal[1]
     adapter: Adapter
@@ -48,6 +48,10 @@ class QueryFields(_Body):
 
 class Query(QueryFields):
     token_ids: list[_Token]
+    predict: bool = Field(
+        default=False,
+        description="The tokens are the whole prompt; `matched_tokens` is the hit that the engine will report.",
+    )
 
 
 class HashQuery(QueryFields):
@@ -85,7 +89,7 @@ class Event(_Body):
 
     event_type: str | None = Field(default=None, description="Has `stored`, `removed` or `cleared` in it.")
     dp_rank: Rank = 0
-    medium: str | None = Field(default=None, description="`npu` if absent, `cpu` or `disk`.")
+    medium: str | None = Field(default=None, description="`gpu` or `npu` (the default), `cpu` or `disk`.")
     block_hashes: list[_Hash] = Field(default=[], description="The engine's hashes.")
     parent_hash: _Hash | None = Field(default=None, description="The engine's hash of the block before.")
     token_ids: list[_Token] = []
@@ -151,10 +155,19 @@ class Stream(_Body):
     complete: bool = Field(description="False once batches are missing for good.")
     upper_bound: bool = Field(description="Some cache group could not be checked.")
     skipped: dict[str, _Count] = Field(description="Unusable events, by reason.")
+    stream_id: _Count = Field(description="Changes whenever the counters start again from 0.")
+    replay_seconds: float = Field(description="How long the current replay has run; 0 if there is none.")
+    replay_unanswered: bool = Field(description="The publisher is up, but its replay socket does not answer.")
 
 
 class Streams(_Body):
     streams: list[Stream]
+
+
+class WorkerStates(_Body):
+    workers: list[tuple[str, Rank, Literal["up", "connecting", "down"], _Count]] = Field(
+        description="Each one's instance id, rank, state and block size."
+    )
 
 
 class Finding(_Body):

@@ -4,14 +4,13 @@ import pytest
 
 from kvconductor import UnknownModelError
 from kvconductor.server.status.history import History
-from kvconductor.server.status.report import build_report
+from kvconductor.server.status.report import Reporter
 from tests.support import A, B, C, X, follow, pool_event, removed, settle, stored, wait_until
 
 
 @pytest.fixture
 def report(conductor):
-    history = History(conductor.index)
-    return lambda: build_report(conductor, history)
+    return Reporter(conductor, History(conductor.index)).build
 
 
 @pytest.fixture

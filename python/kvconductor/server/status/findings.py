@@ -11,6 +11,9 @@ _ENOUGH_QUERIES = 20
 # A stream that has lost batches heals with traffic, and this share of doubtful blocks is no longer news.
 _DOUBTFUL_SHARE = 0.1
 _SKIPPED_SHARE = 0.01
+_ENDLESS_REPLAY_SECS = 30
+# What a start has lost is made up for by replays and traffic, so it is news only for a while.
+_NEWS_SECS = 15 * 60
 # The other reasons for skipping an event are part of normal operation.
 _HARMFUL_SKIPS = frozenset(
     [
@@ -51,7 +54,8 @@ def _harmful_skips(stream: Row) -> object:
 def _doubtful_blocks(worker: Row) -> object:
     doubtful = worker["waiting_blocks"] + worker["unconfirmed_blocks"]
     many = doubtful > _DOUBTFUL_SHARE * (doubtful + sum(worker["blocks"].values()))
-    return many and f"{doubtful:,} hidden"
+    # The blocks of an engine that is away are unconfirmed too, and no replay would help those.
+    return many and not worker["hidden"] and f"{doubtful:,} hidden"
 
 
 def _misses_salts(model: Row) -> object:
@@ -78,6 +82,22 @@ STREAM_CHECKS = (
         "A publisher's connection is lost",
         "An engine's blocks are not reported until it is back. If it is gone for good, unregister it.",
         lambda stream: stream["state"] == "disconnected" and stream["endpoint"],
+    ),
+    Check(
+        "replay_never_ends",
+        "error",
+        "A replay does not end",
+        "New events wait behind it, so the worker's answers are out of date. Check the engine's load, and "
+        "that replay_endpoint is the replay socket of this rank.",
+        lambda stream: stream["replay_seconds"] > _ENDLESS_REPLAY_SECS and stream["replay_endpoint"],
+    ),
+    Check(
+        "replay_unanswered",
+        "warning",
+        "A publisher is up, but its replay socket does not answer",
+        "Batches that are missed stay missing. Check that the engine has replay_endpoint set, that the "
+        "registered one has its rank's port, and that no firewall is between.",
+        lambda stream: stream["replay_unanswered"] and stream["replay_endpoint"],
     ),
     Check(
         "block_size_differs",
@@ -141,7 +161,46 @@ MODEL_CHECKS = (
     ),
 )
 
+UNSTARTED_CHECKS = (
+    Check(
+        "not_restored",
+        "error",
+        "A saved registration cannot be followed",
+        "It is kept, and tried again every second. Remove the cause that is named, or unregister it.",
+        lambda member: member["reason"] or True,
+    ),
+)
+
 SERVER_CHECKS = (
+    Check(
+        "snapshots_fail",
+        "error",
+        "The state cannot be saved",
+        "A restart would lose blocks, and changes may be refused. Make room in state_dir, and check that it "
+        "can be written.",
+        lambda server: server["saving_error"],
+    ),
+    Check(
+        "state_damaged",
+        "warning",
+        "A damaged state file was set aside at the start",
+        "Check that every worker and pool is registered, and check the disk.",
+        lambda server: server["uptime_secs"] < _NEWS_SECS and ", ".join(server["set_aside"]),
+    ),
+    Check(
+        "index_dropped",
+        "warning",
+        "Saved blocks were dropped at the start",
+        "Answers are too low until replays and traffic have brought the blocks back.",
+        lambda server: server["uptime_secs"] < _NEWS_SECS and server["index_dropped"],
+    ),
+    Check(
+        "clients_refused",
+        "warning",
+        "HTTP clients ran into a limit in the last minute",
+        "Find the client that opens too many connections, sends too much or stalls, or raise the setting.",
+        lambda server: ", ".join(server["limits_hit"]),
+    ),
     Check(
         "etcd_away",
         "error",

@@ -10,7 +10,7 @@ from kvconductor._core import Index
 
 _SAMPLE_SECS = 2
 _KEPT_SECS = 15 * 60
-_RECENT_SECS = 60
+RECENT_SECS = 60
 
 
 class Traffic(TypedDict):
@@ -45,7 +45,7 @@ class History:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._bounds = index.query_stats()["routes"]["query"]["duration"]["bounds"]
-        self._readings = deque([self._read()], maxlen=_RECENT_SECS // _SAMPLE_SECS)
+        self._readings = deque([self._read()], maxlen=RECENT_SECS // _SAMPLE_SECS)
         self._samples: deque[Traffic] = deque(maxlen=_KEPT_SECS // _SAMPLE_SECS)
 
     async def record(self) -> None:

@@ -161,6 +161,8 @@ class Connection(asyncio.Protocol):
     def refuse(self, refusal: RefusalError) -> None:
         """Ends the connection, and says why if the client is at a point where it can be told."""
         owed_a_reply = self.state in _OWED_A_REPLY
+        if refusal.limit and (self.state is not State.CLOSING or self._unsent_bytes()):
+            self._server.limit_hits.add(refusal.limit)
         self._discard_input()
         if not owed_a_reply:
             self._socket.abort()
@@ -194,7 +196,8 @@ class Connection(asyncio.Protocol):
             if now - self.since > limits.keep_alive_secs:
                 self._close()
         elif now - self.since > timeout:
-            self.refuse(RefusalError(408, f"the request took longer than client_timeout_secs ({timeout:g})"))
+            message = f"the request took longer than client_timeout_secs ({timeout:g})"
+            self.refuse(RefusalError(408, message, "client_timeout_secs"))
         else:
             self._update_budget()
 
@@ -270,7 +273,7 @@ class Connection(asyncio.Protocol):
         if body_bytes > FREE_BYTES:
             self.admit(head)
         if body_bytes > (most := self._server.limits.max_body_bytes):
-            raise RefusalError(413, f"body: larger than max_body_bytes ({most})")
+            raise RefusalError(413, f"body: larger than max_body_bytes ({most})", "max_body_bytes")
         self._request_bytes = head_bytes + body_bytes
         if self._request_bytes > FREE_BYTES:
             self._server.budget.hold(self, self._request_bytes)

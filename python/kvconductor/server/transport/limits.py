@@ -1,5 +1,6 @@
 """What the clients of one port may take, and how their requests are refused."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -28,13 +29,30 @@ class Limits:
 class RefusalError(Exception):
     """A request that will not reach the application."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, limit: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.limit = limit  # the setting that it is for
 
     @property
     def headers(self) -> dict[str, str]:
         return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(self.status, {})
+
+
+class LimitHits:
+    """How often each limit has turned a client away. Any thread may read it."""
+
+    def __init__(self) -> None:
+        names = ("max_connections", "max_body_bytes", "max_buffered_bytes", "client_timeout_secs")
+        self.counts = dict.fromkeys(names, 0)
+        self._last_at = dict.fromkeys(names, -math.inf)
+
+    def add(self, limit: str) -> None:
+        self.counts[limit] += 1
+        self._last_at[limit] = time.monotonic()
+
+    def within(self, seconds: float) -> list[str]:
+        return [limit for limit, last_at in self._last_at.items() if time.monotonic() - last_at < seconds]
 
 
 class Holder(Protocol):
@@ -75,7 +93,7 @@ class Budget:
         for other in sorted(self._held, key=lambda holder: holder.since):
             if other.waits_for_client() and (other.since < slow_before or self._held[other] > 2 * size):
                 self.hold(other, 0)
-                other.refuse(RefusalError(503, message))
+                other.refuse(RefusalError(503, message, "max_buffered_bytes"))
                 if self._fits(size):
                     return
-        raise RefusalError(503, message)
+        raise RefusalError(503, message, "max_buffered_bytes")

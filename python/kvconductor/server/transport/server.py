@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.server.transport.connection import Connection, State
-from kvconductor.server.transport.limits import Budget, Limits, RefusalError
+from kvconductor.server.transport.limits import Budget, LimitHits, Limits, RefusalError
 
 _TICKS_A_SECOND = 10  # uvicorn's
 
@@ -50,6 +50,7 @@ class HttpServer(uvicorn.Server):
         error_body: Callable[[int, str], bytes] = _error_body,
         answers_half_closed: bool = False,
         connection: Callable[[HttpServer], Connection] = Connection,
+        limit_hits: LimitHits | None = None,
     ) -> None:
         super().__init__(
             uvicorn.Config(
@@ -64,6 +65,7 @@ class HttpServer(uvicorn.Server):
             )
         )
         self.limits = limits
+        self.limit_hits = limit_hits or LimitHits()
         self.budget = Budget(limits.max_buffered_bytes)
         self.connections = cast(set[Connection], self.server_state.connections)
         self.tls = _load_certificate(certfile, keyfile) if certfile else None
@@ -92,7 +94,9 @@ class HttpServer(uvicorn.Server):
         Refusing the newcomer instead would let one client's idle connections fail every health check.
         """
         while len(self.connections) >= (most := self.limits.max_connections):
-            refusal = RefusalError(503, f"busy: max_connections ({most}) are open; try again")
+            refusal = RefusalError(
+                503, f"busy: max_connections ({most}) are open; try again", "max_connections"
+            )
             waiting = [each for each in self.connections if each.state is not State.ANSWERING]
             if not waiting:
                 newcomer.refuse(refusal)

@@ -1,0 +1,1 @@
+"""Prometheus metrics, read from the conductor at each scrape. Most have MindIE-Motor's names."""
