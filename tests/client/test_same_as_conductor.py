@@ -65,6 +65,9 @@ def play(conductor, engine):
         outcome("apply_events", "nobody", store(ODD, X)["events"]),
         [worker["model_name"] for worker in conductor.workers()["workers"] if worker["instance_id"] == ODD],
         outcome("ready"),
+        outcome("worker_states", ODD, **odd),
+        outcome("worker_states", "unknown"),
+        outcome("query", ODD, A + B, predict=True, **odd),
         outcome("unregister", ODD),
         outcome("unregister", ODD),
         outcome("unregister", ODD, -1),
@@ -79,7 +82,17 @@ def test_results_and_errors(connect, server, publishers):
 @pytest.mark.parametrize("client", [Client, AsyncClient])
 @pytest.mark.parametrize(
     "name",
-    ["register", "unregister", "query", "query_by_hash", "apply_events", "workers", "streams", "ready"],
+    [
+        "register",
+        "unregister",
+        "query",
+        "query_by_hash",
+        "apply_events",
+        "worker_states",
+        "workers",
+        "streams",
+        "ready",
+    ],
 )
 def test_arguments(client, name):
     def arguments(owner):

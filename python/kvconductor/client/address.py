@@ -1,41 +1,24 @@
-"""One server's address, and its circuit breaker."""
+"""Where one replica is, and how a request to it is written."""
 
 import ssl
-import time
 from collections.abc import Callable
+from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from kvconductor.errors import InvalidInputError
 
-
-class Breaker:
-    """Opens after some failures in a row. One attempt after each pause decides whether it closes again."""
-
-    def __init__(self, failures: int, pause_secs: float) -> None:
-        self._limit = failures
-        self._pause_secs = pause_secs
-        self._failures = 0
-        self._open_until = 0.0
-
-    def allows(self) -> bool:
-        if self._failures < self._limit:
-            return True
-        now = time.monotonic()
-        if now < self._open_until:
-            return False
-        self._open_until = now + self._pause_secs
-        return True
-
-    def succeeded(self) -> None:
-        self._failures = 0
-
-    def failed(self) -> None:
-        self._failures += 1
-        self._open_until = time.monotonic() + self._pause_secs
+JSON_HEADER = b"content-type: application/json\r\n"
 
 
-class Replica:
-    def __init__(self, url: str, token: str, tls: Callable[[], ssl.SSLContext], breaker: Breaker) -> None:
+class Request(NamedTuple):
+    method: bytes
+    target: bytes
+    headers: bytes = b""
+    body: bytes = b""
+
+
+class Address:
+    def __init__(self, url: str, token: str, tls: Callable[[], ssl.SSLContext]) -> None:
         try:
             parts = urlsplit(url)
             if (
@@ -54,13 +37,13 @@ class Replica:
         self.url = url
         self.host = parts.hostname
         self.tls = tls() if parts.scheme == "https" else None
-        self.breaker = breaker
         self._base_path = quote(parts.path.rstrip("/"), safe="/%").encode()
         self._headers = b"host: %b\r\n" % authority
         if token:
             self._headers += b"authorization: Bearer %b\r\n" % token.encode()
 
-    def request(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> bytes:
+    def encode(self, request: Request) -> bytes:
+        method, target, headers, body = request
         return b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n%b" % (
             method,
             self._base_path,

@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Self
 
-from kvconductor.client.address import Replica
-from kvconductor.client.connection_pool import Pool
-from kvconductor.client.connections import CLOSED_BY_SERVER, AsyncConnection, Reply
+from kvconductor.client.connection_pool import AsyncPool
 from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
 
@@ -19,16 +17,18 @@ def _awaitable[**P, T](
     async def method(self: AsyncClient, /, *args: P.args, **options: P.kwargs) -> T:
         steps = operation(self, *args, **options)
         try:
-            step = next(steps)
+            pool, request, timeout = next(steps)
             while True:
                 try:
-                    reply = await self._exchange(*step)
+                    reply = await pool.exchange(request, timeout)
                 except OSError as error:
-                    step = steps.throw(error)
+                    pool, request, timeout = steps.throw(error)
                 else:
-                    step = steps.send(reply)
+                    pool, request, timeout = steps.send(reply)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
 
     return method
 
@@ -41,12 +41,13 @@ class AsyncClient(Operations):
     query = _awaitable(Operations._query)
     query_by_hash = _awaitable(Operations._query_by_hash)
     apply_events = _awaitable(Operations._apply_events)
+    worker_states = _awaitable(Operations._worker_states)
     workers = _awaitable(Operations._workers)
     streams = _awaitable(Operations._streams)
     status = _awaitable(Operations._status)
     ready = _awaitable(Operations._ready)
 
-    _pool: Pool[AsyncConnection]
+    _pool_type = AsyncPool
 
     async def __aenter__(self) -> Self:
         return self
@@ -55,19 +56,6 @@ class AsyncClient(Operations):
         await self.close()
 
     async def close(self) -> None:
-        self._pool.close()
-
-    async def _exchange(self, replica: Replica, request: bytes, timeout: float) -> Reply:
-        async with asyncio.timeout(timeout):
-            if kept := self._pool.take(replica, asyncio.get_running_loop()):
-                try:
-                    return await self._use(replica, kept, request)
-                except CLOSED_BY_SERVER:
-                    pass
-            return await self._use(replica, await AsyncConnection.open(replica), request)
-
-    async def _use(self, replica: Replica, connection: AsyncConnection, request: bytes) -> Reply:
-        try:
-            return await connection.exchange(request)
-        finally:
-            self._pool.give_back(replica, connection)
+        if self._has_backlog():
+            await asyncio.to_thread(self._wait_for_backlogs)
+        self._close()

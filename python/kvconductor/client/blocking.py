@@ -1,14 +1,10 @@
 """`Client`: the operations over blocking sockets."""
 
 import functools
-import os
-import time
 from collections.abc import Callable
 from typing import Concatenate, Self
 
-from kvconductor.client.address import Replica
-from kvconductor.client.connection_pool import Pool
-from kvconductor.client.connections import CLOSED_BY_SERVER, Connection, Reply
+from kvconductor.client.connection_pool import BlockingPool
 from kvconductor.client.failover import Steps
 from kvconductor.client.operations import Operations
 
@@ -20,16 +16,18 @@ def _blocking[**P, T](
     def method(self: Client, /, *args: P.args, **options: P.kwargs) -> T:
         steps = operation(self, *args, **options)
         try:
-            step = next(steps)
+            pool, request, timeout = next(steps)
             while True:
                 try:
-                    reply = self._exchange(*step)
+                    reply = pool.exchange(request, timeout)
                 except OSError as error:
-                    step = steps.throw(error)
+                    pool, request, timeout = steps.throw(error)
                 else:
-                    step = steps.send(reply)
+                    pool, request, timeout = steps.send(reply)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
+        finally:
+            steps.close()
 
     return method
 
@@ -42,12 +40,13 @@ class Client(Operations):
     query = _blocking(Operations._query)
     query_by_hash = _blocking(Operations._query_by_hash)
     apply_events = _blocking(Operations._apply_events)
+    worker_states = _blocking(Operations._worker_states)
     workers = _blocking(Operations._workers)
     streams = _blocking(Operations._streams)
     status = _blocking(Operations._status)
     ready = _blocking(Operations._ready)
 
-    _pool: Pool[Connection]
+    _pool_type = BlockingPool
 
     def __enter__(self) -> Self:
         return self
@@ -56,19 +55,5 @@ class Client(Operations):
         self.close()
 
     def close(self) -> None:
-        self._pool.close()
-
-    def _exchange(self, replica: Replica, request: bytes, timeout: float) -> Reply:
-        deadline = time.monotonic() + timeout
-        if kept := self._pool.take(replica, os.getpid()):
-            try:
-                return self._use(replica, kept, request, deadline)
-            except CLOSED_BY_SERVER:
-                pass
-        return self._use(replica, Connection(replica, deadline), request, deadline)
-
-    def _use(self, replica: Replica, connection: Connection, request: bytes, deadline: float) -> Reply:
-        try:
-            return connection.exchange(request, deadline)
-        finally:
-            self._pool.give_back(replica, connection)
+        self._wait_for_backlogs()
+        self._close()

@@ -4,6 +4,7 @@ General HTTP libraries spend several times a query's whole round trip on their o
 """
 
 import asyncio
+import contextlib
 import socket
 import ssl
 import time
@@ -11,7 +12,7 @@ from typing import NamedTuple, Self
 
 import httptools
 
-from kvconductor.client.address import Replica
+from kvconductor.client.address import Address, Request
 
 _READ_BYTES = 65536
 # On a kept-alive connection these are no failure, and every request is safe to send again.
@@ -59,12 +60,12 @@ def _closed_early() -> ConnectionError:
 
 
 class Connection:
-    def __init__(self, replica: Replica, deadline: float) -> None:
+    def __init__(self, address: Address, deadline: float) -> None:
         self.reader = _ReplyReader()
-        self._socket = socket.create_connection((replica.host, replica.port), _time_left(deadline))
+        self._socket = socket.create_connection((address.host, address.port), _time_left(deadline))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if replica.tls is not None:
-            self._socket = replica.tls.wrap_socket(self._socket, server_hostname=replica.host)
+        if address.tls is not None:
+            self._socket = address.tls.wrap_socket(self._socket, server_hostname=address.host)
 
     def exchange(self, request: bytes, deadline: float) -> Reply:
         self.reader.reusable = False
@@ -79,6 +80,12 @@ class Connection:
 
     def close(self) -> None:
         self._socket.close()
+
+
+def exchange_once(address: Address, request: Request, timeout: float) -> Reply:
+    deadline = time.monotonic() + timeout
+    with contextlib.closing(Connection(address, deadline)) as connection:
+        return connection.exchange(address.encode(request), deadline)
 
 
 def _time_left(deadline: float) -> float:
@@ -96,9 +103,9 @@ class AsyncConnection(asyncio.Protocol):
         self._waiter: asyncio.Future[Reply] | None = None
 
     @classmethod
-    async def open(cls, replica: Replica) -> Self:
+    async def open(cls, address: Address) -> Self:
         loop = asyncio.get_running_loop()
-        transport, connection = await loop.create_connection(cls, replica.host, replica.port, ssl=replica.tls)
+        transport, connection = await loop.create_connection(cls, address.host, address.port, ssl=address.tls)
         connection._transport = transport
         return connection
 

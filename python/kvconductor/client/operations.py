@@ -6,18 +6,18 @@ import json
 import operator
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, Unpack
 from urllib.parse import quote, urlencode
 
 from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host, unpacked
 from kvconductor._common.prompt import Prompt
-from kvconductor._common.registration import Offload, Registration, WorkerName
+from kvconductor._common.registration import RegisterOptions, Registration, WorkerKey, WorkerName
 from kvconductor._core import Matches, decode_matches, pack_hashes, pack_tokens
-from kvconductor.client.failover import Failover, Request, Steps
+from kvconductor.client.address import JSON_HEADER, Request
+from kvconductor.client.failover import Failover, Steps
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.offload import is_tensor
 
-_JSON = b"content-type: application/json\r\n"
 _PACKED = b"content-type: application/octet-stream\r\naccept: application/msgpack\r\n"
 _BLOCK_SIZES_SECS = 60
 _QUERY_FIELDS = ("model", "tenant_id", "block_size", "lora_name", "cache_salt")
@@ -26,30 +26,16 @@ _QUERY_FIELDS = ("model", "tenant_id", "block_size", "lora_name", "cache_salt")
 class Operations(Failover):
     _block_sizes_until = 0.0
 
-    def _register(
-        self,
-        instance_id: str,
-        *,
-        model: str,
-        block_size: int,
-        dp_rank: int = 0,
-        endpoints: Mapping[str, str] | None = None,
-        endpoint: str | None = None,
-        replay_endpoint: str | None = None,
-        tenant_id: str = "default",
-        engine_type: str = "vLLM",
-        store_backend: str = "Mooncake",
-        bind: bool = False,
-        count_copies: bool | None = None,
-        offload: Offload | None = None,
-        restores_all_groups: bool | None = None,
-    ) -> Steps[None]:
+    def _register(self, instance_id: str, **options: Unpack[RegisterOptions]) -> Steps[None]:
         """See `Conductor.register`."""
-        yield from self._post(b"/register", json.dumps(Registration.from_arguments(locals()).body()).encode())
+        yield from self._post(b"/register", Registration.from_options(instance_id, options).body())
 
     def _unregister(self, instance_id: str, dp_rank: int = 0) -> Steps[None]:
         """See `Conductor.unregister`."""
-        yield from self._post(b"/unregister", WorkerName.from_arguments(locals()).model_dump_json().encode())
+        worker = WorkerName.parse({"instance_id": instance_id, "dp_rank": dp_rank})
+        yield from self._post(b"/unregister", worker.model_dump())
+        for replica in self._replicas:
+            replica.backlog.forget(instance_id, dp_rank)
 
     def _query(
         self,
@@ -105,9 +91,17 @@ class Operations(Failover):
         model: str | None = None,
         tenant_id: str | None = None,
     ) -> Steps[int]:
-        """See `Conductor.apply_events`. Only the replica that is asked gets them."""
-        reply = yield from self._post(b"/events", events_body(instance_id, events, model, tenant_id))
+        """See `Conductor.apply_events`. Every replica gets them, now or when it is back."""
+        reply = yield from self._tell_all(events_body(instance_id, events, model, tenant_id))
         return int(reply["events_applied"])
+
+    def _worker_states(
+        self, model: str, *, tenant_id: str = "default"
+    ) -> Steps[Mapping[WorkerKey, tuple[Literal["up", "connecting", "down"], int]]]:
+        """See `Conductor.worker_states`."""
+        request = Request(b"GET", b"/worker_states?" + _fields(model, tenant_id, None, None, None))
+        rows = yield from self._ask(request, lambda body: json.loads(body)["workers"], is_query=True)
+        return {(instance_id, rank): (state, block_size) for instance_id, rank, state, block_size in rows}
 
     def _workers(self) -> Steps[dict[str, Any]]:
         """The body of `GET /workers`."""
@@ -128,8 +122,8 @@ class Operations(Failover):
         except UnavailableError:
             return False
 
-    def _post(self, target: bytes, body: bytes) -> Steps[dict[str, Any]]:
-        return self._ask(Request(b"POST", target, _JSON, body), json.loads)
+    def _post(self, target: bytes, body: Mapping[str, Any]) -> Steps[object]:
+        return self._ask(Request(b"POST", target, JSON_HEADER, json.dumps(body).encode()), json.loads)
 
     def _match(self, target: bytes, words: bytes) -> Steps[Matches]:
         return self._ask(Request(b"POST", target, _PACKED, words), decode_matches, is_query=True)

@@ -80,9 +80,9 @@ def start_server(
 def _read_url(process: subprocess.Popen[str], deadline: float) -> str:
     """Asking the port instead could reach whoever else has it."""
     assert process.stdout is not None
-    while not (
-        select.select([process.stdout], [], [], _POLL_SECS)[0] and (line := process.stdout.readline())
-    ):
+    output = select.poll()  # `select.select` cannot take a descriptor above 1,023
+    output.register(process.stdout, select.POLLIN)
+    while not (output.poll(_POLL_SECS * 1000) and (line := process.stdout.readline())):
         _check_on(process, deadline)
     url = line.split()[-1]
     for wildcard, loopback in _LOOPBACK_OF.items():
