@@ -7,7 +7,7 @@ pub struct Hold {
     pub holder: Holder,
     pub lane: LaneId,
     pub mask: u64,
-    /// Its age, for holds that expire. A holder has one hold per lane and stamp, and these are disjoint.
+    /// Tells the age of a hold that expires. A holder has one hold per lane and stamp, and no block in two.
     pub stamp: u64,
 }
 
@@ -58,6 +58,7 @@ impl Tree {
         if !added {
             holds.insert(at, Hold { holder, lane: span.lane, mask: span.mask, stamp });
         }
+        debug_assert!(holds[at.saturating_sub(1)..].iter().take(3).is_sorted_by_key(|hold| hold.holder));
         had
     }
 
@@ -87,6 +88,7 @@ impl Tree {
                 at += 1;
             }
         }
+        debug_assert_eq!(had & !self.lanes[span.lane].listed, 0, "whatever is held is listed");
         if had != 0 {
             if holds.spilled() && holds.len() * 2 <= holds.capacity() / 2 + 1 {
                 holds.shrink_to_fit();

@@ -1,4 +1,4 @@
-//! Engine hashes: giving blocks their hashes, and finding blocks by hash.
+//! Lanes: recording the engine hashes of blocks, and finding a block by its engine hash.
 
 use super::ids::RUN_BLOCKS;
 use super::runs::Stretch;
@@ -19,7 +19,7 @@ pub(super) struct Lane {
     /// The offsets whose hashes are in the table.
     pub listed: u64,
     pub run: RunId,
-    /// The lane that had the parent's hash when this one was made. Only a hint.
+    /// The lane that had the parent's hash when this one was made. It may be stale, so it only saves lookups.
     pub above: LaneId,
     pub scope: Scope,
     /// The offset of the first hash.
@@ -31,7 +31,7 @@ impl Lane {
         &self.hashes[offset - usize::from(self.first)..]
     }
 
-    /// Fills in what the table knows the hashes at these offsets by, and asks for their buckets.
+    /// Computes the table keys of the hashes at these offsets, and prefetches their buckets.
     #[inline]
     fn prefetch_keys(&self, mask: u64, table: &Table, keys: &mut [Key; RUN_BLOCKS]) {
         for offset in bits::each(mask) {
@@ -55,7 +55,7 @@ pub struct Clash;
 impl Tree {
     pub fn find(&self, hash: EngineHash, scope: Scope) -> Option<Slot> {
         let is_it = |slot| self.lanes[Slot(slot).lane()].has(Slot(slot), hash, scope);
-        self.hashes.find(Key::new(hash.0, scope.0), is_it).map(Slot)
+        self.slots.find(Key::new(hash.0, scope.0), is_it).map(Slot)
     }
 
     /// As `find` in the shared scope, but first tries the lane that is likely to have the hash.
@@ -148,6 +148,7 @@ impl Tree {
         scope: Scope,
         spans: &mut Vec<Span>,
     ) -> Result<(), Clash> {
+        debug_assert_eq!(hashes.len(), contents.len());
         let mut previous = spans.last().map(|span| span.last()).or(parent);
         while !hashes.is_empty() {
             let after = previous.map_or(Position::ROOT, |slot| self.position(slot));
@@ -156,20 +157,20 @@ impl Tree {
                 hashes
                     .iter()
                     .take(PREFETCHED_HASHES)
-                    .for_each(|hash| self.hashes.prefetch(Key::new(hash.0, scope.0)));
+                    .for_each(|hash| self.slots.prefetch(Key::new(hash.0, scope.0)));
                 self.grow(after, contents)
             });
 
-            let mut named = 0;
-            while named < len {
-                let at = Position::new(start.run(), start.offset() + named);
-                let Some(lane) = self.lane_for(hashes[named], at, previous, scope) else {
+            let mut written = 0;
+            while written < len {
+                let at = Position::new(start.run(), start.offset() + written);
+                let Some(lane) = self.lane_for(hashes[written], at, previous, scope) else {
                     spans.drain(..).for_each(|span| self.unlist_unheld(span));
                     self.prune(start.run());
                     return Err(Clash);
                 };
-                let span = self.write(Slot::new(lane, at.offset()), &hashes[named..len]);
-                named += bits::count(span.mask);
+                let span = self.write(Slot::new(lane, at.offset()), &hashes[written..len]);
+                written += bits::count(span.mask);
                 previous = Some(span.last());
                 spans.push(span);
             }
@@ -233,7 +234,7 @@ impl Tree {
     pub(super) fn list(&mut self, span: Span) -> usize {
         let (lanes, contested) = (&self.lanes, &mut self.contested);
         let lane = &lanes[span.lane];
-        let (table, mut keys) = (&mut self.hashes, [Key::default(); RUN_BLOCKS]);
+        let (table, mut keys) = (&mut self.slots, [Key::default(); RUN_BLOCKS]);
         lane.prefetch_keys(span.mask, table, &mut keys);
         bits::each(span.mask).for_each(|offset| table.prefetch_entry(keys[offset], true));
         let is_taken = |&offset: &usize| {
@@ -246,6 +247,7 @@ impl Tree {
                 *contested.entry(lane.from(offset)[0]).or_default() += 1;
             }
         }
+        debug_assert_eq!(lane.listed & span.mask, 0, "a hash is listed once");
         self.lanes[span.lane].listed |= span.mask & bits::below(stopped_at);
         stopped_at
     }
@@ -264,9 +266,9 @@ impl Tree {
             return;
         }
         let mut keys = [Key::default(); RUN_BLOCKS];
-        lane.prefetch_keys(unheld, &self.hashes, &mut keys);
+        lane.prefetch_keys(unheld, &self.slots, &mut keys);
         for offset in bits::each(unheld) {
-            self.hashes.remove(keys[offset], Slot::new(span.lane, offset).0);
+            self.slots.remove(keys[offset], Slot::new(span.lane, offset).0);
         }
         if lane.scope != Scope::SHARED {
             for offset in bits::each(unheld) {

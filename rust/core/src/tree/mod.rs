@@ -1,11 +1,11 @@
-//! The radix tree of one model: every block that anyone holds, under every hash that it has.
+//! The radix tree of one model: every block that anyone holds, under every engine hash that it has.
 //!
 //! A *run* is up to 64 consecutive blocks, and a branch may leave any of them, so runs never split. A
 //! *lane* is a chain of engine hashes beside a run, shared by all who agree on them. A *hold* is the mask
 //! of a lane's blocks that one holder has. Between calls:
 //!
-//! - a hash is in the table exactly while some hold covers it;
-//! - a lane exists while one of its hashes is in the table;
+//! - an engine hash is *listed*, which means in the table, exactly while some hold covers it;
+//! - a lane exists while one of its hashes is listed;
 //! - a run ends at its last block that is held or has a branch, and is gone if it has none.
 
 mod arena;
@@ -34,8 +34,8 @@ pub struct Tree {
     /// (parent position, first content hash) to run.
     branches: Table,
     /// (engine hash, scope) to slot.
-    hashes: Table,
-    /// The engine hashes that workers have placed differently, with the number of private places.
+    slots: Table,
+    /// The engine hashes that workers gave to different blocks, and how many private lanes have each.
     contested: HashMap<EngineHash, u32>,
 }
 
@@ -45,7 +45,7 @@ impl Tree {
             ("runs", self.runs.len()),
             ("lanes", self.lanes.len()),
             ("branches", self.branches.len()),
-            ("names", self.hashes.len()),
+            ("names", self.slots.len()),
             ("contested", self.contested.len()),
         ]
     }

@@ -26,8 +26,8 @@ impl Tree {
     pub fn prefetch_new(&self, hash: EngineHash, stage: Stage) {
         let key = Key::new(hash.0, Scope::SHARED.0);
         match stage {
-            Stage::Lane => self.hashes.prefetch(key),
-            Stage::Arrays => self.hashes.prefetch_entry(key, true),
+            Stage::Lane => self.slots.prefetch(key),
+            Stage::Arrays => self.slots.prefetch_entry(key, true),
             _ => {}
         }
     }
@@ -37,10 +37,10 @@ impl Tree {
     pub fn prefetch_block(&self, hash: EngineHash, stage: Stage) {
         let key = Key::new(hash.0, Scope::SHARED.0);
         match stage {
-            Stage::Bucket => self.hashes.prefetch(key),
-            Stage::Entry => self.hashes.prefetch_entry(key, false),
+            Stage::Bucket => self.slots.prefetch(key),
+            Stage::Entry => self.slots.prefetch_entry(key, false),
             _ => self
-                .hashes
+                .slots
                 .guess(key)
                 .into_iter()
                 .for_each(|slot| self.prefetch_lane(Slot(slot).lane(), stage)),

@@ -10,7 +10,8 @@ use crate::prefetch::prefetch;
 use crate::types::hash::ContentHash;
 
 const NO_RUN: RunId = RunId::MAX;
-/// How many siblings are read to learn whether a branch point is still one. Beyond that it stays marked.
+/// When a child goes, this many siblings are read to learn whether its offset is still a fork. With more
+/// siblings the offset stays marked, which costs a lookup and no wrong answer.
 const SIBLINGS_READ: usize = 16;
 
 #[derive(Default)]
@@ -18,7 +19,7 @@ pub(super) struct Run {
     pub contents: Vec<ContentHash>,
     /// In order of holder.
     pub holds: SmallVec<Hold, 1>,
-    /// At least the offsets that a child leaves from.
+    /// The offsets that a child leaves from. It may have more bits than that; see `SIBLINGS_READ`.
     pub forks: u64,
     pub parent: Position,
     /// How many blocks come before the first.
@@ -153,6 +154,7 @@ impl Tree {
 
     /// Adds as many of `contents` after `after` as fit one run. The first must be new there.
     pub(super) fn grow(&mut self, after: Position, contents: &[ContentHash]) -> Stretch {
+        debug_assert!(self.follow(after, contents).is_none(), "the first block is new there");
         if after != Position::ROOT {
             let run = &mut self.runs[after.run()];
             let end = run.contents.len();
@@ -206,6 +208,7 @@ impl Tree {
                 return truncate(&mut run.contents, bits::end(needed));
             }
             let run = self.runs.remove(id);
+            debug_assert!(run.holds.is_empty() && run.first_child == NO_RUN, "only an unused run goes");
             self.branches.remove(Key::new(run.contents[0].0, run.parent.0), id);
             if run.parent == Position::ROOT {
                 return;

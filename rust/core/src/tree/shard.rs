@@ -109,7 +109,7 @@ impl Shard {
     #[inline]
     pub fn insert(&mut self, probe: Probe, value: u32, is_it: impl Fn(u32) -> bool) -> bool {
         if self.len * 5 >= self.buckets.len() * ENTRIES * 4 {
-            // By a share that the hash picks, or all shards would grow at once, and the memory in steps.
+            // The hash picks how much to grow. Equal shards would all grow at once, and the memory in jumps.
             self.resize(self.len + 1 + self.len * usize::from(probe.tag()) / (4 << 16));
         }
         let home = &self.buckets[self.home(probe)];
@@ -124,8 +124,11 @@ impl Shard {
         true
     }
 
+    /// The entry must be there. A tag that is alone in its bucket is then known to be its own, and is
+    /// removed without reading the value, which would miss the cache.
     #[inline]
     pub fn remove(&mut self, probe: Probe, value: u32) {
+        debug_assert!(self.locate(probe, |held| held == value).is_some(), "only entries are removed");
         let home = self.home(probe);
         let bucket = &mut self.buckets[home];
         let tagged = bucket.tagged(probe);

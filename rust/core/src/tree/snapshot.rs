@@ -44,9 +44,9 @@ fn put_hashes(out: &mut Vec<u8>, hashes: impl ExactSizeIterator<Item = u64>) {
 }
 
 impl Tree {
-    /// Appends the snapshot, with each hold's stamp as `stamp_of` gives it.
+    /// Appends the tree, with each hold's stamp as `stamp_of` gives it.
     pub fn save(&self, out: &mut Vec<u8>, stamp_of: impl Fn(&Hold) -> u64) {
-        out.reserve(self.hashes.len() * 16 + self.runs.len() * 64);
+        out.reserve(self.slots.len() * 16 + self.runs.len() * 64);
         out.extend((self.runs.len() as u32).to_le_bytes());
         let is_top =
             |&id: &RunId| !self.runs[id].contents.is_empty() && self.runs[id].parent == Position::ROOT;
@@ -80,7 +80,7 @@ impl Tree {
         }
     }
 
-    /// Reads an snapshot off the front of `bytes`.
+    /// Reads a tree off the front of `bytes`.
     pub fn load(bytes: &mut &[u8]) -> Result<Self, Error> {
         let mut tree = Self::default();
         for number in 0..take_u32(bytes)? {
@@ -123,7 +123,7 @@ impl Tree {
             let mask = held.get(&lane).copied().unwrap_or_default();
             let end = usize::from(self.lanes[lane].first) + self.lanes[lane].hashes.len();
             sound(bits::end(mask) == end, "a lane has a tail that nobody holds")?;
-            sound(self.list(Span { lane, mask }) == RUN_BLOCKS, "a name is there twice")?;
+            sound(self.list(Span { lane, mask }) == RUN_BLOCKS, "an engine hash is there twice")?;
         }
         Ok(())
     }

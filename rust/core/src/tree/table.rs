@@ -73,6 +73,7 @@ impl Table {
         self.shards[key.shard()].insert(key.probe(), value, is_it)
     }
 
+    /// The key must be there, with this value.
     #[inline]
     pub fn remove(&mut self, key: Key, value: u32) {
         self.shards[key.shard()].remove(key.probe(), value);
@@ -81,6 +82,8 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use super::*;
 
     /// Keys come and go in a window, and then all go.
@@ -107,7 +110,35 @@ mod tests {
     }
 
     #[test]
-    fn so_do_those_whose_hashes_collide() {
+    fn it_agrees_with_a_hash_map() {
+        // Keys that share a shard, or a bucket and a tag too, take the paths that random keys rarely do.
+        let spreads: [fn(u32) -> Key; 3] = [
+            |number| Key::new(number.into(), 0),
+            |number| Key(Key::new(number.into(), 0).0 & !0xffff_ffff),
+            |number| Key(Key::new((number % 200).into(), 0).0),
+        ];
+        for (seed, key) in spreads.into_iter().enumerate() {
+            let mut random = fastrand::Rng::with_seed(seed as u64);
+            let (mut table, mut model) = (Table::default(), HashMap::new());
+            for step in 0..60_000 {
+                let number = random.u32(..4000);
+                // A value stands for its key, as a slot does, and differs from one insertion to the next.
+                let (value, is_it) = (step << 12 | number, |value| value % 4096 == number);
+                assert_eq!(table.find(key(number), is_it), model.get(&number).copied());
+                let is_growing = step / 15_000 % 2 == 0;
+                if random.u8(..10) < if is_growing { 8 } else { 1 } {
+                    assert_eq!(table.insert(key(number), value, is_it), !model.contains_key(&number));
+                    model.entry(number).or_insert(value);
+                } else if let Some(value) = model.remove(&number) {
+                    table.remove(key(number), value);
+                }
+            }
+            assert_eq!(table.len(), model.len());
+        }
+    }
+
+    #[test]
+    fn entries_whose_hashes_collide_survive_too() {
         for distinct in [1, 3, 50] {
             churn(300, |number| Key(u64::from(u32::MAX - number % distinct) << 32));
         }
