@@ -19,7 +19,8 @@ class Fleet:
             follow(conductor, engine, instance_id)
 
     def router(self, workers=None, **options):
-        return Router(self.conductor, "m", workers or self.workers, clock=lambda: self.now, **options)
+        options = {"clock": lambda: self.now, "seed": 0, **options}
+        return Router(self.conductor, "m", workers or self.workers, **options)
 
     def fresh(self, length):
         return list(itertools.islice(self._fresh, length))
@@ -32,7 +33,7 @@ class Fleet:
         settle(self.conductor, self.engines[worker])
 
     def book(self, router, worker, length, *, decoding=False):
-        lease = router.route(self.fresh(length), exclude=set(self.workers) - {worker})
+        lease = router.route(self.fresh(length), worker=worker)
         if decoding:
             lease.observe({})
         return lease

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from kvconductor import Router
+from kvconductor.coordinator import WorkerStats
 from tests.support import A, B, C, D
 
 
@@ -76,3 +77,20 @@ def test_predicted_and_actual_hits_are_metrics(fleet):
     assert {
         name: registry.get_sample_value(f"kv_conductor_router_{name}_total", labels) for name in expected
     } == expected
+
+
+def test_each_worker_has_totals_of_its_own(fleet):
+    router, (first, second, *_) = fleet.router(), fleet.workers
+    lease = router.route(A + B, worker=first)
+    router.route(C + D, worker=second).fail()
+    fleet.now = 2.5
+    lease.observe(usage(4))
+    stats = router.worker_stats()
+    reported = {
+        "reported_requests": 1,
+        "prompt_tokens": 8,
+        "actual_hit_tokens": 4,
+        "underpredicted_tokens": 4,
+    }
+    assert stats[first] == WorkerStats(requests=1, first_tokens=1, first_token_secs=2.5, **reported)
+    assert stats[second] == WorkerStats(requests=1, failures=1)

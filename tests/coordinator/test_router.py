@@ -1,7 +1,4 @@
 import asyncio
-import itertools
-import operator
-import random
 from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 
-from kvconductor import AsyncClient, AsyncRouter, Client, InvalidInputError, Router, UnavailableError
+from kvconductor import AsyncClient, AsyncRouter, Client, InvalidInputError, Prompt, Router, UnavailableError
 from kvconductor.coordinator import Load, policies
-from kvconductor.coordinator.recent import RecentChoices
-from tests.support import A, B, C, D, X, follow, free_port, serve, settle, stored
+from tests.support import A, B, C, D, X, follow, free_port, pool_event, serve, settle, stored
 
 W1, W2, W3, W4 = WORKERS = [(f"w{number}", 0) for number in (1, 2, 3, 4)]
 
@@ -32,7 +28,7 @@ def test_ties_rotate(fleet, policy):
 def test_ties_rotate_between_requests_that_are_no_ties(fleet):
     fleet.store(W1, hot := fleet.fresh(40))
     prompts = (prompt for _ in range(90) for prompt in (hot, fleet.fresh(40)))
-    assert Counter(one_at_a_time(fleet.router(), prompts)) == {W1: 90, W2: 30, W3: 30, W4: 30}
+    assert Counter(one_at_a_time(fleet.router(policy="product"), prompts)) == {W1: 90, W2: 30, W3: 30, W4: 30}
 
 
 @pytest.mark.parametrize("policy", ["balanced", "product"])
@@ -103,7 +99,7 @@ def test_a_fully_cached_prompt_does_not_pile_all_decoding_on_its_holder(fleet):
 def test_a_cold_worker_is_chosen_when_the_holder_is_swamped(fleet):
     fleet.store(W1, prompt := fleet.fresh(100))
     router = fleet.router([W1, ("not-registered-yet", 0)])
-    router.route(fleet.fresh(10_000))
+    router.route(fleet.fresh(10_000), worker=W1)
     assert router.route(prompt).worker == ("not-registered-yet", 0)
 
 
@@ -113,8 +109,7 @@ def test_a_choice_is_predicted_until_it_expires_and_real_stores_outlast_it(fleet
             return lease.predicted_tokens, lease.confirmed_tokens
 
     router = fleet.router(memory_secs=5)
-    with router.route(A + B + C + D) as first:
-        assert first.worker == W1
+    router.route(A + B + C + D, worker=W1).release()
     assert seen() == (16, 0)
     fleet.now = 5
     assert seen() == (0, 0)
@@ -127,7 +122,8 @@ def test_a_burst_with_one_new_prefix_stays_together(fleet):
     router = fleet.router(block_size=4)
     prefixes = [fleet.fresh(1001), fleet.fresh(1001)]
     leases = [router.route(prefix + fleet.fresh(50)) for _ in range(8) for prefix in prefixes]
-    assert [lease.worker for lease in leases] == [W1, W2] * 8
+    assert leases[0].worker != leases[1].worker
+    assert [lease.worker for lease in leases] == [leases[0].worker, leases[1].worker] * 8
     assert [lease.predicted_tokens for lease in leases] == [0, 0] + [1000] * 14
 
 
@@ -150,38 +146,6 @@ def test_neither_index_nor_memory_crosses_identities(fleet, identity):
     assert router.route(A + B + C, **identity).predicted_tokens == 11
 
 
-def test_remembered_prefixes_agree_with_a_plain_comparison():
-    generator = random.Random(5)
-    recent, history = RecentChoices(lifetime_secs=20), []
-    for now in range(2000):
-        prompt = [generator.choices((1, 256), (9, 1))[0] for _ in range(generator.randint(1, 30))]
-        truth = Counter()
-        for worker, earlier in history[-19:]:
-            truth[worker] = max(
-                truth[worker], sum(itertools.takewhile(bool, map(operator.eq, prompt, earlier, strict=False)))
-            )
-        shared = recent.shared_tokens("", array("I", prompt).tobytes(), now)
-        assert all(tokens <= truth[worker] for worker, tokens in shared.items())
-        longest = max(truth.values(), default=0)
-        assert max(shared.values(), default=0) == (longest if longest > len(prompt) // 8 else 0)
-        history.append((generator.choice(WORKERS), prompt))
-        recent.add("", array("I", prompt).tobytes(), history[-1][0], now)
-
-
-def test_the_memory_of_choices_is_bounded():
-    recent = RecentChoices(lifetime_secs=60)
-    prompts = [bytes([number]) * 2**24 for number in range(5)]
-    for prompt in prompts:
-        recent.add("", prompt, W1, 0)
-    assert [bool(recent.shared_tokens("", prompt, 0)) for prompt in prompts] == [
-        False,
-        True,
-        True,
-        True,
-        True,
-    ]
-
-
 @pytest.mark.parametrize("container", [list, tuple, numpy.array, lambda tokens: array("i", tokens)])
 def test_the_last_token_is_never_a_hit(fleet, container):
     fleet.store(W3, A + B)
@@ -189,23 +153,106 @@ def test_the_last_token_is_never_a_hit(fleet, container):
     assert (lease.worker, lease.confirmed_tokens, lease.matches[W3].npu_blocks) == (W3, 4, 1)
 
 
-@pytest.mark.parametrize("prompt", [[], [1]])
+def rendered(tokens, **fields):
+    return Prompt(memoryview(array("I", tokens)), **fields)
+
+
+def test_a_rendered_prompt_brings_its_identity(fleet):
+    fleet.store(W3, A + B, lora_name="ada")
+    router = fleet.router(memory_secs=0)
+    assert router.route(rendered(A + B + C, lora_name="ada")).confirmed_tokens == 8
+    assert router.route(rendered(A + B + C)).predicted_tokens == 0
+
+
+def test_a_partial_prompt_can_hit_whole_and_is_counted_at_the_engines_length(fleet):
+    fleet.store(W3, A + B)
+    router = fleet.router()
+    lease = router.route(rendered(A + B, partial=True), prompt_tokens=500)
+    assert (lease.worker, lease.predicted_tokens, router.loads()[W3]) == (W3, 8, Load(1, 500, 492))
+    lease.observe({"usage": {"prompt_tokens": 700, "prompt_tokens_details": {"cached_tokens": 600}}})
+    assert (lease.cached_tokens, router.stats().prompt_tokens) == (600, 700)
+
+
+def test_without_a_prompt_load_decides(fleet):
+    router = fleet.router()
+    fleet.book(router, W1, 1000)
+    assert Counter(router.route(None, prompt_tokens=10).worker for _ in range(9)) == {W2: 3, W3: 3, W4: 3}
+    assert (router.loads()[W2], router.stats().unanswered_requests) == (Load(3, 30, 30), 0)
+    with pytest.raises(UnavailableError, match="'w9'"):
+        router.route(None, worker=("w9", 0))
+
+
+@pytest.mark.parametrize("model", ["m", "unknown"])
+def test_workers_without_events_are_remembered_for_long(fleet, model):
+    workers = [W1, ("silent", 0), ("silent", 1)]
+    router = Router(fleet.conductor, model, workers, block_size=4, clock=lambda: fleet.now)
+    router.route(prompt := fleet.fresh(102), worker=("silent", 1)).release()
+    fleet.now = 600
+    lease = router.route(prompt + A)
+    assert (lease.worker, lease.predicted_tokens, lease.confirmed_tokens) == (("silent", 1), 100, 0)
+    fleet.conductor.register("silent", dp_rank=1, model=model, block_size=4)
+    assert router.route(prompt + A).predicted_tokens == 0
+
+
+@pytest.mark.parametrize("block_size", [None, 3, 64])
+def test_a_wrong_block_size_lowers_no_prediction(fleet, block_size):
+    fleet.store(W1, prompt := fleet.fresh(40))
+    router = fleet.router(block_size=block_size)
+    assert router.route(prompt + A + B).confirmed_tokens == 40
+    assert router.route(prompt + A + B + C).predicted_tokens == 48
+
+
+@pytest.mark.parametrize("on_device", [0, 8])
+def test_shared_pool_blocks_count_towards_the_hit_and_the_queue(fleet, publishers, on_device):
+    pool, prompt = publishers(replay=False, first_seq=1), fleet.fresh(40)
+    fleet.conductor.register("mooncake-pool", model="m", block_size=4, endpoint=pool.url)
+    pool.wait_for_subscriber()
+    fleet.engines[W4].send(stored(list(range(1, 9)), prompt[:32]))
+    settle(fleet.conductor, fleet.engines[W4])
+    pool.send(pool_event("stored", range(1, 9), backend_id="pool"))
+    settle(fleet.conductor, pool)
+    if on_device:
+        fleet.store(W1, prompt[:on_device])
+    router = fleet.router([W1])
+    lease = router.route(prompt)
+    assert (lease.confirmed_tokens, lease.predicted_tokens) == (on_device, 32)
+    assert router.loads()[W1].queued_tokens == 40 - on_device - 0.75 * (32 - on_device)
+
+
+@pytest.mark.parametrize("policy", ["balanced", "round_robin"])
+def test_a_worker_that_comes_and_goes_gets_its_turns(fleet, policy):
+    router, counts = fleet.router(policy=policy), Counter()
+    for round_number in range(200):
+        router.set_workers(WORKERS if round_number % 2 else WORKERS[:3])
+        counts.update(one_at_a_time(router, [fleet.fresh(40), fleet.fresh(40)]))
+    assert 50 <= counts[W4] <= 100
+
+
+def test_routers_do_not_move_in_step_unless_they_share_a_seed(fleet):
+    def order(seed):
+        return tuple(one_at_a_time(fleet.router(seed=seed), (fleet.fresh(8) for _ in range(4))))
+
+    assert len({order(None) for _ in range(40)}) > 8
+    assert len({order(7) for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("prompt", [None, [], [1]])
 def test_the_shortest_prompts(fleet, prompt):
-    assert list(one_at_a_time(fleet.router(), [prompt] * 4)) == WORKERS
+    assert sorted(one_at_a_time(fleet.router(), [prompt] * 4)) == WORKERS
 
 
 def test_a_retry_avoids_the_worker_that_failed(fleet):
     fleet.store(W1, A + B)
     router = fleet.router()
     with router.route(A + B + C) as failed:
-        assert router.route(A + B + C, exclude=[failed.worker]).worker == W2
+        assert router.route(A + B + C, exclude=[failed.worker]).worker != failed.worker == W1
     with pytest.raises(UnavailableError, match="no worker"):
         router.route(A, exclude=WORKERS)
 
 
 def test_a_removed_worker_is_not_chosen_for_what_it_was_sent(fleet):
     router = fleet.router()
-    lease = router.route(A + B)
+    lease = router.route(A + B, worker=W1)
     router.set_workers([W2])
     assert router.route(A + B).worker == W2
     lease.release()
@@ -220,7 +267,7 @@ def test_load_decides_while_the_conductor_is_away_or_knows_no_model(conductor, c
             assert Counter(lease.worker for lease in leases) == dict.fromkeys(WORKERS, 10)
             assert {lease.matches for lease in leases} == {None}
             assert router.stats().unanswered_requests == 40
-    assert caplog.text.count("routing by load alone") == 2
+    assert caplog.text.count("routing by load and past choices alone") == 2
 
 
 def test_both_routers_work_over_http(publishers):
@@ -239,7 +286,8 @@ def test_both_routers_work_over_http(publishers):
         settle(client, engine)
         assert Router(client, "m", WORKERS).route(A + B + C).worker == W3
         assert asyncio.run(burst(server.url)) == ((W3, 8), quarters)
-    assert asyncio.run(burst(server.url)) == ((W1, 0), quarters)
+    (_, confirmed), spread = asyncio.run(burst(server.url))
+    assert (confirmed, spread) == (0, quarters)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +299,16 @@ def test_bad_options_are_named(conductor, options):
         Router(conductor, "m", **options)
 
 
-@pytest.mark.parametrize("bad", [{"token_ids": ["one"]}, {"exclude": W1}, {"exclude": [("w1", -1)]}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"token_ids": ["one"]},
+        {"exclude": W1},
+        {"exclude": [("w1", -1)]},
+        {"worker": "w1"},
+        {"prompt_tokens": -1, "token_ids": None},
+    ],
+)
 def test_bad_arguments_book_nothing(fleet, bad):
     router = fleet.router()
     with pytest.raises(InvalidInputError, match=next(iter(bad))):

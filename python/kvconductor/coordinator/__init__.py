@@ -7,7 +7,7 @@ from kvconductor.coordinator.leases import Lease
 from kvconductor.coordinator.policies import Policy
 from kvconductor.coordinator.registrar import FleetRegistrar, Reconciliation
 from kvconductor.coordinator.router import AsyncRouter, Router
-from kvconductor.coordinator.stats import RouterStats
+from kvconductor.coordinator.stats import RouterStats, WorkerStats
 
 __all__ = [
     "AsyncRouter",
@@ -20,6 +20,7 @@ __all__ = [
     "Reconciliation",
     "Router",
     "RouterStats",
+    "WorkerStats",
     "policies",
     "registrations_for",
 ]

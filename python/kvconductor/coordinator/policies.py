@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from kvconductor._core import Load, Rule
+from kvconductor._core import Formula, Load
 from kvconductor.config.models import AffinityConfig
 from kvconductor.errors import InvalidInputError
 
@@ -21,16 +21,16 @@ class Policy(NamedTuple):
     """What a token on the device, on CPU and on disk counts for in a hit."""
 
 
-balanced = Rule("balanced")
-product = Rule("product")
-dynamo = Rule("dynamo")
-least_loaded = Rule("least_loaded")
-round_robin = Rule("round_robin")
+balanced = Formula("balanced")
+product = Formula("product")
+dynamo = Formula("dynamo")
+least_loaded = Formula("least_loaded")
+round_robin = Formula("round_robin")
 
 
 def affinity(config: AffinityConfig) -> Policy:
     """MindIE-Motor's `kv_cache_affinity`, in the mode and with the weights of `config`."""
-    return Policy(Rule({"affinity": config.model_dump()}), (config.w_npu, config.w_cpu, config.w_disk))
+    return Policy(Formula({"affinity": config.model_dump()}), (config.w_npu, config.w_cpu, config.w_disk))
 
 
 DEFAULT = "balanced"

@@ -12,13 +12,14 @@ def _counter(meaning: str) -> int:
     return field(default=0, metadata={"meaning": meaning})
 
 
-@dataclass(slots=True)
-class RouterStats:
-    """Totals since the router was made. Hits are summed over reported requests only, so they compare."""
+@dataclass(slots=True, kw_only=True)
+class WorkerStats:
+    """Totals for one worker. Hits are summed over reported requests only, so they compare."""
 
     requests: int = _counter("Requests routed")
-    unanswered_requests: int = _counter("Requests balanced by load, because the conductor gave no answer")
-    expired_leases: int = _counter("Leases that ran out before they were released")
+    failures: int = _counter("Requests that failed through the worker's fault")
+    first_tokens: int = _counter("Requests whose prefill was seen to end")
+    first_token_secs: float = _counter("Their time from the choice to the end of the prefill")
     reported_requests: int = _counter("Requests whose engine reported its cached tokens")
     prompt_tokens: int = _counter("Prompt tokens of the reported requests")
     predicted_hit_tokens: int = _counter("Their cached tokens as the router predicted them")
@@ -33,6 +34,14 @@ class RouterStats:
         self.actual_hit_tokens += actual
         self.overpredicted_tokens += max(0, predicted - actual)
         self.underpredicted_tokens += max(0, actual - predicted)
+
+
+@dataclass(slots=True, kw_only=True)
+class RouterStats(WorkerStats):
+    """Totals over all workers, since the router was made."""
+
+    unanswered_requests: int = _counter("Requests routed without an answer from the conductor")
+    expired_leases: int = _counter("Times that a lease ran out before it was released")
 
     def metrics(self, **labels: str) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily

@@ -1,53 +1,75 @@
-"""Finds the cached-token count in an engine's response."""
+"""What one parsed reply, or one event of a streamed reply, says about the prefill."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-type Frame = Mapping[str, Any] | str | bytes
-"""A response or one chunk of it: parsed, as JSON text, or as whole lines of server-sent events."""
+type Body = Mapping[str, Any]
 
-# The OpenAI APIs of vLLM and SGLang, SGLang's /generate, and a plain count.
-_COUNT_PATHS = (
-    ("usage", "prompt_tokens_details", "cached_tokens"),
-    ("usage", "input_tokens_details", "cached_tokens"),
-    ("meta_info", "cached_tokens"),
-    ("num_cached_tokens",),
-    ("cached_tokens",),
-)
+# Engines send these events while the request still waits in their queue.
+_EARLY_EVENTS = ("response.created", "response.queued", "response.in_progress", "ping", "error")
 
 
-def cached_tokens(frame: Frame) -> int | None:
-    """None for a frame that does not say."""
-    for body in [frame] if isinstance(frame, Mapping) else _parse(frame):
-        for path in _COUNT_PATHS:
-            count = _dig(body, path)
-            if type(count) is int and count >= 0:
-                return count
-        if _is_final_usage(body):
-            return 0  # Engines leave the details out of a complete miss.
-    return None
+class Usage(NamedTuple):
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    is_settled: bool = True
+    """If not, a later frame may still bring the count."""
 
 
-def _is_final_usage(body: Any) -> bool:
-    usage = _dig(body, ("usage",))
-    return isinstance(usage, Mapping) and ("prompt_tokens_details" in usage or body.get("choices") == [])
+def shows_output(body: Body) -> bool:
+    """Whether the prefill must have ended for the engine to send this."""
+    kind = body.get("type")
+    if kind == "message_start":
+        # vLLM sends it after the prefill, with the counts. Other servers send it at once, with zeros.
+        usage = _part(_part(body, "message"), "usage")
+        return bool(usage.get("input_tokens") or usage.get("cache_read_input_tokens"))
+    return kind not in _EARLY_EVENTS and not body.get("error") and body.get("object") != "error"
 
 
-def _parse(frame: str | bytes) -> list[Any]:
-    data = frame.encode(errors="replace") if isinstance(frame, str) else frame
-    if b"usage" not in data and b"cached_tokens" not in data:
-        return []
-    events = [line[5:] for line in data.splitlines() if line.startswith(b"data:")]
-    bodies = []
-    for text in events or [data]:
-        with suppress(ValueError):  # "[DONE]", for one; accounting must never break a response.
-            bodies.append(json.loads(text))
-    return bodies
+def usage_in(body: Body) -> Usage | None:
+    """Reads Chat, Completions, Responses and Messages, SGLang's /generate, and a plain count."""
+    kind = body.get("type")
+    usage = _part(body, "usage") or _part(_part(body, "response") or _part(body, "message"), "usage")
+    if not usage:
+        counts = _part(body, "meta_info") or body
+        cached = _count(counts, "cached_tokens" if "cached_tokens" in counts else "num_cached_tokens")
+        return None if cached is None else Usage(_count(counts, "prompt_tokens"), cached)
+    if "cache_read_input_tokens" in usage or kind in ("message", "message_start", "message_delta"):
+        return _messages_usage(usage, is_start=kind == "message_start")
+    prompt_tokens = _count(usage, "prompt_tokens") or _count(usage, "input_tokens")
+    details = _part(usage, "prompt_tokens_details") or _part(usage, "input_tokens_details")
+    if (cached := _count(details, "cached_tokens")) is not None:
+        return Usage(prompt_tokens, cached)
+    # Engines leave the details out of a complete miss, but also out of the running usage of each chunk.
+    choices = body.get("choices")
+    if isinstance(choices, list) and any(map(_goes_on, choices)):
+        return Usage(prompt_tokens, None, is_settled=False)
+    # The last text of a streamed completion looks like a whole one, so only the closing usage settles it.
+    return Usage(prompt_tokens, 0, is_settled=choices == [])
 
 
-def _dig(value: Any, path: tuple[str, ...]) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value
+def _messages_usage(usage: Body, *, is_start: bool) -> Usage:
+    """Here `input_tokens` leaves out what was read from the cache or written to it."""
+    cached = _count(usage, "cache_read_input_tokens") or 0
+    total = _count(usage, "input_tokens")
+    if total is not None:
+        total += cached + (_count(usage, "cache_creation_input_tokens") or 0)
+    if is_start and not cached:
+        return Usage(total, None, is_settled=False)
+    return Usage(total, cached)
+
+
+def _goes_on(choice: object) -> bool:
+    return isinstance(choice, Mapping) and (
+        "delta" in choice or ("text" in choice and choice.get("finish_reason") is None)
+    )
+
+
+def _part(body: Body, key: str) -> Body:
+    part = body.get(key)
+    return part if isinstance(part, Mapping) else {}
+
+
+def _count(body: Body, key: str) -> int | None:
+    count = body.get(key)
+    return count if type(count) is int and count >= 0 else None

@@ -98,7 +98,13 @@ class _Fleet:
             ("engine", rank): Engine(model, self._add_feed(rank)) for rank in range(model.workers)
         }
         self._router = Router(
-            conductor, _MODEL, self.engines, policy=policy, block_size=SCALED_BLOCK, clock=lambda: self._now
+            conductor,
+            _MODEL,
+            self.engines,
+            policy=policy,
+            block_size=SCALED_BLOCK,
+            clock=lambda: self._now,
+            seed=0,
         )
 
     def _add_feed(self, rank: int) -> int:

@@ -3,7 +3,7 @@
 use kvconductor_core::routing as core;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::errors::{argument, invalid};
 use crate::matches::Matches;
@@ -47,40 +47,50 @@ impl Load {
 }
 
 #[pyclass(module = "kvconductor._core", frozen)]
-pub struct Rule(core::Rule);
+pub struct Formula(core::Formula);
+
+pub type Rule = Formula;
 
 #[pymethods]
-impl Rule {
+impl Formula {
     #[new]
-    fn new(rule: &Bound<PyAny>) -> PyResult<Self> {
-        argument("rule", rule).map(Self)
+    fn new(formula: &Bound<PyAny>) -> PyResult<Self> {
+        argument("formula", formula).map(Self)
     }
 
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
     fn __call__(&self, prompt: f64, hits: Vec<f64>, loads: Vec<Load>) -> Vec<f64> {
-        self.0.scores(prompt, &hits, &loads.iter().map(|load| load.0).collect::<Vec<_>>())
+        self.0.scores(&core::Offer::new(prompt, hits, loads.iter().map(|load| load.0).collect()))
     }
 }
 
 #[pyclass(module = "kvconductor._core")]
-#[derive(Default)]
 pub struct Candidates(core::Candidates);
+
+/// The worker; its confirmed, predicted and queued tokens; and the ticket.
+type Choice = ((String, u32), u64, u64, u64, u64);
 
 #[pymethods]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
 impl Candidates {
     #[new]
-    fn new() -> Self {
-        Self::default()
+    fn new(seed: u64, memory_secs: f64, block_size: u32) -> Self {
+        Self(core::Candidates::new(seed, memory_secs, block_size))
     }
 
-    fn replace(&mut self, workers: Vec<Worker>) {
-        self.0.replace(workers.iter().map(borrow));
+    fn replace(&mut self, workers: Vec<(Worker, u8, u32, bool)>) {
+        self.0.replace(workers.iter().map(|&(ref worker, avoidance, block_size, lacks_events)| {
+            (borrow(worker), core::Status { avoidance, block_size, lacks_events })
+        }));
     }
 
-    fn loads<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+    fn set_avoidance(&mut self, worker: Worker, avoidance: u8) {
+        self.0.set_avoidance(borrow(&worker), avoidance);
+    }
+
+    fn loads<'py>(&self, py: Python<'py>, now: f64) -> PyResult<Bound<'py, PyDict>> {
         let loads = PyDict::new(py);
-        self.0.loads().try_for_each(|(worker, load)| loads.set_item(worker, Load(load)))?;
+        self.0.loads(now).try_for_each(|(worker, load)| loads.set_item(worker, Load(load)))?;
         Ok(loads)
     }
 
@@ -88,37 +98,49 @@ impl Candidates {
         self.0.book(borrow(&worker), core::Load { requests, active_tokens, queued_tokens });
     }
 
+    fn report(&mut self, worker: Worker, running: u32, waiting: u32, now: f64) {
+        self.0.report(borrow(&worker), running, waiting, now);
+    }
+
+    fn withdraw(&mut self, ticket: u64) {
+        self.0.withdraw(ticket);
+    }
+
     /// A policy of the caller's may look at the router, so nothing is borrowed while it runs.
     fn choose(
         this: &Bound<Self>,
         policy: (Bound<PyAny>, [f64; 3]),
-        prompt: u64,
+        prompt: (Bound<PyBytes>, u64, bool, PyBackedStr),
         matches: Option<&Matches>,
-        expected: Vec<(Worker, u64)>,
+        only: Option<Worker>,
         excluded: Vec<Worker>,
-    ) -> PyResult<Option<((String, u32), u64)>> {
-        let (score, credits) = policy;
-        let offer = this.try_borrow()?.0.offer(
-            matches.map(|matches| &matches.0),
+        now: f64,
+    ) -> PyResult<Option<Choice>> {
+        let ((score, credits), (packed, length, is_whole, identity)) = (policy, prompt);
+        let request = core::Request {
+            tokens: packed.as_bytes().as_chunks().0,
+            length,
+            reusable: length.saturating_sub(is_whole.into()),
+            identity: &identity,
+            matches: matches.map(|matches| &matches.0),
             credits,
-            expected.iter().map(|(worker, tokens)| (borrow(worker), *tokens)),
-            excluded.iter().map(borrow),
-        );
+            now,
+        };
+        let (offer, shortlist) =
+            this.try_borrow_mut()?.0.offer(&request, only.as_ref().map(borrow), excluded.iter().map(borrow));
         if offer.hits.is_empty() {
             return Ok(None);
         }
-        let chosen = match score.cast::<Rule>() {
-            Ok(rule) => {
-                lowest(&rule.get().0.scores(prompt as f64, &offer.hits, &offer.loads), |a, b| Ok(a < b))?
-            }
-            Err(_) => lowest(&call_policy(&score, prompt, &offer)?, |a, b| a.lt(b))?,
+        let chosen = match score.cast::<Formula>() {
+            Ok(formula) => lowest(&formula.get().0.scores(&offer), |a, b| Ok(a < b))?,
+            Err(_) => lowest(&call_policy(&score, length, &offer)?, |a, b| a.lt(b))?,
         };
         let mut candidates = this.try_borrow_mut()?;
-        let (instance, rank) = candidates
+        let core::Choice { worker, confirmed_tokens, predicted_tokens, queued_tokens, ticket } = candidates
             .0
-            .take(&offer, chosen)
+            .take(&request, &offer, &shortlist, chosen)
             .ok_or_else(|| invalid("policy", "called set_workers while scoring"))?;
-        Ok(Some(((instance.into(), rank), offer.hits[chosen] as u64)))
+        Ok(Some(((worker.0.into(), worker.1), confirmed_tokens, predicted_tokens, queued_tokens, ticket)))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use super::{Load, Offer};
+
 /// With every worker idle any score follows the smallest overlap, so a shared header would starve the rest.
 const SMALLEST_USEFUL_SHARE: f64 = 0.1;
 /// Computing a token again also delays whoever queues behind it, and evicts what someone else would have hit.
@@ -11,14 +13,6 @@ const ACTIVE_WEIGHT: f64 = 1.0 / 32.0;
 /// So many requests in flight double a worker's cost, which keeps decoding workers balanced.
 const CROWD: f64 = 16.0;
 const DEFAULT_GATE: usize = 2;
-
-/// What a router has booked on one worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
-    pub requests: i64,
-    pub active_tokens: i64,
-    pub queued_tokens: i64,
-}
 
 /// The settings of `MindIE-Motor`'s `kv_cache_affinity`.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -41,7 +35,7 @@ enum Mode {
 /// `docs/coordinator.md` has the formulas.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Rule {
+pub enum Formula {
     Balanced,
     Product,
     Dynamo,
@@ -68,15 +62,13 @@ fn score_each(hits: &[f64], loads: &[Load], score: impl Fn(Terms) -> f64) -> Vec
     hits.iter().zip(loads).map(terms).map(score).collect()
 }
 
-impl Rule {
-    pub fn scores(&self, prompt: f64, hits: &[f64], loads: &[Load]) -> Vec<f64> {
+impl Formula {
+    pub fn scores(&self, offer: &Offer) -> Vec<f64> {
+        let (prompt, hits, loads) = (offer.prompt_tokens, &offer.hits, &offer.loads);
         let counts = hits.iter().any(|&hit| hit > SMALLEST_USEFUL_SHARE * prompt);
         let new = |worker: &Terms| if counts { prompt - worker.hit } else { prompt };
         match self {
-            Self::Balanced => score_each(hits, loads, |worker| {
-                (worker.queued + RECOMPUTE_WEIGHT * new(&worker) + ACTIVE_WEIGHT * worker.active)
-                    * (CROWD + worker.requests)
-            }),
+            Self::Balanced => balanced(offer),
             Self::Product => score_each(hits, loads, |worker| {
                 (worker.queued + new(&worker).max(1.0)) * (worker.requests + 1.0)
             }),
@@ -90,12 +82,23 @@ impl Rule {
     }
 }
 
+fn balanced(offer: &Offer) -> Vec<f64> {
+    let mut scores = score_each(&offer.hits, &offer.loads, |worker| {
+        let new = offer.prompt_tokens - worker.hit.max(offer.worth_copying);
+        (worker.queued + RECOMPUTE_WEIGHT * new + ACTIVE_WEIGHT * worker.active) * (CROWD + worker.requests)
+    });
+    if offer.starts_conversation {
+        scores.iter_mut().zip(&offer.occupied).for_each(|(score, occupied)| *score += 4.0 * occupied);
+    }
+    scores
+}
+
 impl Affinity {
     fn scores(&self, prompt: f64, hits: &[f64], loads: &[Load]) -> Vec<f64> {
         // Weights above one can credit more than there is.
         let hits: Vec<_> = hits.iter().map(|hit| hit.min(prompt)).collect();
         if self.hit_rate_threshold > 0.0 && hits.iter().all(|&hit| hit <= self.hit_rate_threshold * prompt) {
-            return Rule::LeastLoaded.scores(prompt, &hits, loads);
+            return score_each(&hits, loads, |worker| worker.active);
         }
         match self.mode {
             Mode::Unified => score_each(&hits, loads, |worker| {
