@@ -2,18 +2,23 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from ..arena import servers
 from ..figures import Figure
-from ..sides.side import OURS
+from ..sides.http import Prober, build_request, exchange_once
+from ..sides.process import in_child
+from ..sides.side import OURS, Asking
 from ..workload.fleet import Fleet
 from ..workload.traces import unrelated
 from .options import Case, Options
 
 _ABOUT_TENFOLD = 12
+_READS = 9
 _Costs = dict[tuple[str, str], float]  # by name and unit
 
 
@@ -30,6 +35,30 @@ def idle(options: Options) -> Iterator[Figure]:
         arena.latency(prompts)  # checks that every stream is still followed
         yield Figure("Share of a core, 2,048 idle streams", "%", 100 * share, at_most=2)
         yield Figure("Resident memory, 2,048 idle streams", "MB", process.resident_bytes() / 1e6)
+
+
+def views(options: Options) -> Iterator[Figure]:
+    """How long a query can wait while someone reads a page that lists every stream."""
+    fleet = Fleet(options.scaled(4000), 16, 64)
+    with servers(fleet, peer=False) as arena, ExitStack() as stack:
+        [server], (held, asked) = arena.sides, islice(unrelated(256), 2)
+        arena.feed(fleet.pin([held], fleet.workers))
+        # Nobody holds it, so the reply is short and the time is all waiting.
+        query = server.query_request(asked.tokens, Asking())
+        prober = in_child(stack, Prober)
+        for path in ("/health", "/metrics", "/status", "/streams", "/workers"):
+            longest, seconds = [], []
+            for _ in range(_READS):
+                prober.start(server.port, [query])
+                start = time.perf_counter()
+                exchange_once(server.port, build_request(path))
+                seconds.append(time.perf_counter() - start)
+                time.sleep(0.05)  # what the reply leaves behind is freed after it
+                longest.append(max(latency for latency, _ in prober.stop()) / 1e6)
+            name = f"{path} is read, {fleet.workers:,} streams"
+            note = f"the median of {_READS} reads; the worst was {max(longest):.1f} ms"
+            yield Figure(f"Longest query while {name}", "ms", median(longest), at_most=10, note=note)
+            yield Figure(f"Time in which {name}", "ms", median(seconds) * 1000)
 
 
 def turnovers(options: Options) -> Iterator[Figure]:
@@ -124,5 +153,5 @@ def _tenfold(size: str, small: _Costs, large: _Costs) -> Iterator[Figure]:
 
 
 CASES: dict[str, Case] = {
-    case.__name__: case for case in (idle, turnovers, snapshot, blocks, workers, prompt_length)
+    case.__name__: case for case in (idle, views, turnovers, snapshot, blocks, workers, prompt_length)
 }

@@ -94,6 +94,9 @@ class RawConnection:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self._file.close()
         self.socket.close()
 

@@ -25,12 +25,12 @@ from kvconductor.server.status import pages
 from kvconductor.server.status.history import History
 from kvconductor.server.status.report import Reporter
 from kvconductor.server.transport.limits import LimitHits
-from kvconductor.server.views import SharedBuild, consume_as_json, without_collections
+from kvconductor.server.views import SharedBuild, consume_as_json, giving_way, without_collections
 
 _OK = {"status": "ok"}
 _JSON = "application/json"
-# Each holds a decoded batch, which is larger than its body.
-_EVENT_THREADS = 4
+# A decoded batch can be ten times its body, so long bodies are applied one at a time.
+_LONG_BATCH_BYTES = 1 << 20
 
 
 def create_app(
@@ -91,7 +91,7 @@ def _add_queries(routes: APIRouter, conductor: Conductor) -> None:
 
 
 def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> None:
-    event_threads = ThreadPoolExecutor(_EVENT_THREADS, "events")
+    short_batches, long_batches = ThreadPoolExecutor(4, "events"), ThreadPoolExecutor(1, "long-events")
 
     @routes.post("/register", status_code=201)
     async def register(request: Request) -> Response:
@@ -111,8 +111,9 @@ def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> N
     async def events(request: Request) -> Response:
         """Applies a batch of events, or none of it if any is wrong."""
         body, applied = await _json_body(request), None
+        threads = long_batches if len(body) > _LONG_BATCH_BYTES else short_batches
         try:
-            applied = await asyncio.wrap_future(event_threads.submit(conductor.post_events, body))
+            applied = await asyncio.wrap_future(threads.submit(conductor.post_events, body))
         finally:
             metrics.events.add_posted(applied)
         return JSONResponse(_OK | {"events_applied": applied})
@@ -141,7 +142,7 @@ def _add_views(routes: APIRouter, conductor: Conductor, reporter: Reporter, metr
         return SharedBuild(without_collections(build), turn)
 
     worker_list = view(lambda: consume_as_json(conductor.workers()))
-    stream_list = view(lambda: consume_as_json({"streams": conductor.iter_streams()}))
+    stream_list = view(lambda: consume_as_json({"streams": giving_way(conductor.iter_streams())}))
     report = view(lambda: consume_as_json(reporter.build()))
     samples = view(metrics.scrape)
     state = SharedBuild(conductor.snapshot, asyncio.Lock())

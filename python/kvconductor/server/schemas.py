@@ -50,7 +50,7 @@ class Query(QueryFields):
     token_ids: list[_Token]
     predict: bool = Field(
         default=False,
-        description="The tokens are the whole prompt; `matched_tokens` is the hit that the engine will report.",
+        description="The tokens are a whole prompt; `matched_tokens` is the engine's own count of its hit.",
     )
 
 

@@ -7,9 +7,11 @@ long: lists are encoded an item at a time, and the garbage collector waits.
 import asyncio
 import gc
 import json
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+_ROWS_A_TURN = 16
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -30,6 +32,18 @@ class SharedBuild:
         async with self._turn:
             self._next = None
             return await asyncio.to_thread(self._build)
+
+
+def giving_way[T](rows: Iterable[T]) -> Iterator[T]:
+    """Sleeps now and then, for rows that come from the core.
+
+    Each call into the core lets go of Python's lock for an instant. That is too short for the event loop to
+    take it, and restarts the time after which the loop would demand it.
+    """
+    for number, row in enumerate(rows):
+        if number % _ROWS_A_TURN == 0:
+            time.sleep(1e-5)
+        yield row
 
 
 def without_collections(build: Callable[[], bytes]) -> Callable[[], bytes]:

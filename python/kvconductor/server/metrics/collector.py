@@ -21,6 +21,7 @@ from kvconductor.server.metrics.text import (
     sample,
 )
 from kvconductor.server.transport.limits import LimitHits
+from kvconductor.server.views import giving_way
 
 if TYPE_CHECKING:
     from kvconductor._core import ModelStatus, QueryStats
@@ -55,13 +56,14 @@ class Metrics:
     def scrape(self) -> bytes:
         """For one thread at a time."""
         conductor, connected = self._conductor, set[str]()
+        members = giving_way(conductor.iter_members())
         hits = {(limit,): count for limit, count in self._limit_hits.counts.items()}
         return b"".join(
             [
                 *self._stream_metrics(connected),
                 *self.events.end_scrape(),
                 *_query_metrics(conductor.index.query_stats()),
-                *_index_metrics(conductor.index.model_status(), conductor.iter_members(), len(connected)),
+                *_index_metrics(conductor.index.model_status(), members, len(connected)),
                 *_health_metrics(conductor),
                 counter("http_limit_hits_total", "Clients refused or dropped, by setting.", ("limit",), hits),
                 generate_latest(self._others),
@@ -71,7 +73,7 @@ class Metrics:
     def _stream_metrics(self, connected: set[str]) -> Iterator[bytes]:
         """Also counts their events, and notes the members that have a connection."""
         samples = defaultdict[str, list[str]](list)
-        for stream in self._conductor.iter_streams():
+        for stream in giving_way(self._conductor.iter_streams()):
             self.events.add_stream(stream)
             key = stream["instance_id"], str(stream["dp_rank"]), stream["endpoint"]
             stream["connected"] = stream["state"] in ("live", "replaying")

@@ -15,6 +15,7 @@ from kvconductor.server.status import findings
 from kvconductor.server.status.findings import Check, Row
 from kvconductor.server.status.history import RECENT_SECS, Counters, History
 from kvconductor.server.transport.limits import LimitHits
+from kvconductor.server.views import giving_way
 
 _NAMED_SUBJECTS = 5
 _STREAM_FIELDS = ("endpoint", "state", "last_seq", "gaps", "skipped")
@@ -66,7 +67,7 @@ class Reporter:
         hidden = set[WorkerKey]()
         salted_stores = Counter[tuple[str, str]]()
         pool_events = 0  # over all models, since a pool's events may be for another than it registered
-        for stream in self.conductor.iter_streams():
+        for stream in giving_way(self.conductor.iter_streams()):
             key = stream["instance_id"], stream["dp_rank"]
             health = found.judge(findings.STREAM_CHECKS, stream, _name(stream))
             shown = {name: stream[name] for name in _STREAM_FIELDS}
@@ -77,7 +78,7 @@ class Reporter:
             pool_events += stream["pool_events"]
 
         workers = []
-        for member in self.conductor.iter_members():
+        for member in giving_way(self.conductor.iter_members()):
             key, name = (member["instance_id"], member["dp_rank"]), _name(member)
             streams = streams_of.pop(key, [])
             own = found.judge(findings.WORKER_CHECKS, member | {"hidden": key in hidden}, name)
