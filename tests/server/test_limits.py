@@ -74,7 +74,9 @@ def start(conductor, stack):
 
 def begin_upload(connection, length, route="/query"):
     """Returns once the server has taken or refused the request, with 100 or the refusal."""
-    connection.send(head(JSON, f"Content-Length: {length}", "Expect: 100-continue", line=f"POST {route} HTTP/1.1"))
+    connection.send(
+        head(JSON, f"Content-Length: {length}", "Expect: 100-continue", line=f"POST {route} HTTP/1.1")
+    )
     return connection.reply()
 
 
@@ -104,7 +106,10 @@ def test_stalled_uploads_share_a_budget_and_give_way_to_a_smaller_body(start):
 
     assert scrape(port.http)["http_limit_hits_total", "max_buffered_bytes"] == 1
     (finding,) = port.http.get("/status").json()["findings"]
-    assert (finding["code"], finding["subjects"]) == ("clients_refused", ["this replica (max_buffered_bytes)"])
+    assert (finding["code"], finding["subjects"]) == (
+        "clients_refused",
+        ["this replica (max_buffered_bytes)"],
+    )
 
 
 def test_a_slow_upload_gives_way_to_one_of_its_own_size(start):
@@ -177,7 +182,11 @@ def test_unfinished_tls_handshakes_count_as_connections(tmp_path, stack):
 
 @pytest.mark.parametrize(
     "beginning",
-    [b"POST /query HTTP/1.1\r\nX: ", head("Content-Length: 99999"), head("Transfer-Encoding: chunked") + b"fffff\r\n"],
+    [
+        b"POST /query HTTP/1.1\r\nX: ",
+        head("Content-Length: 99999"),
+        head("Transfer-Encoding: chunked") + b"fffff\r\n",
+    ],
     ids=["head", "body", "chunks"],
 )
 def test_a_request_that_trickles_is_refused_in_the_end(start, beginning):
@@ -202,7 +211,9 @@ def test_silent_connections_are_closed_and_busy_ones_kept(start):
     assert (mute.is_closed_by_server(), idle.is_closed_by_server()) == (True, True)
 
 
-@pytest.mark.parametrize("asking", [request(query(A)), head(line="GET /workers HTTP/1.1")], ids=["query", "view"])
+@pytest.mark.parametrize(
+    "asking", [request(query(A)), head(line="GET /workers HTTP/1.1")], ids=["query", "view"]
+)
 def test_a_client_that_never_reads_is_held_back_and_then_dropped(start, conductor, asking):
     lengthen_replies(conductor)
     port = start(client_timeout_secs=0.2)
@@ -303,7 +314,9 @@ def test_a_body_of_events_takes_memory_in_proportion(capped, start_of_list, item
 
 @on_linux
 def test_connections_leave_descriptors_for_streams_replays_and_snapshots(tmp_path, publishers, stack):
-    command = f"ulimit -n 256 && exec '{sys.executable}' -m kvconductor serve --port 0 --state-dir '{tmp_path}'"
+    command = (
+        f"ulimit -n 256 && exec '{sys.executable}' -m kvconductor serve --port 0 --state-dir '{tmp_path}'"
+    )
     server = stack.enter_context(subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, text=True))
     stack.callback(server.kill)
     url = server.stdout.readline().split()[-1]

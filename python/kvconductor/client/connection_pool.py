@@ -1,7 +1,6 @@
 """The connections to one replica: kept alive between calls, and never more than a limit at once."""
 
 import asyncio
-import contextlib
 import os
 import queue
 import time
@@ -55,8 +54,10 @@ class BlockingPool(ConnectionPool[Connection]):
             raise TimeoutError from None
         try:
             if kept := self._take():
-                with contextlib.suppress(*CLOSED_BY_SERVER):
+                try:
                     return self._use(kept, request, deadline)
+                except CLOSED_BY_SERVER:
+                    pass
             return self._use(Connection(self._address, deadline), request, deadline)
         finally:
             permits.put(None)
@@ -82,8 +83,10 @@ class AsyncPool(ConnectionPool[AsyncConnection]):
             self._permits, self._idle, self._owner = asyncio.Semaphore(self._limit), [], loop
         async with asyncio.timeout(timeout), self._permits:
             if kept := self._take():
-                with contextlib.suppress(*CLOSED_BY_SERVER):
+                try:
                     return await self._use(kept, request)
+                except CLOSED_BY_SERVER:
+                    pass
             return await self._use(await AsyncConnection.open(self._address), request)
 
     async def _use(self, connection: AsyncConnection, request: bytes) -> Reply:

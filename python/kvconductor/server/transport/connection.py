@@ -105,7 +105,10 @@ class Connection(asyncio.Protocol):
         """Answers without the application."""
         if head.keep_alive and not self._server.should_exit:
             self._write(status, header_lines, body)
-            self._request_ended()
+            if self._request_bytes > FREE_BYTES or self._flow.write_paused:
+                self._request_ended()
+            else:
+                self.state = State.IDLE  # the same, for a request that the budget never saw
         else:
             self._write(status, header_lines + b"connection: close\r\n", body)
             self._close()
