@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvconductor import Client, Conductor, InvalidInputError
+from kvconductor import Client, Conductor, InvalidInputError, UnavailableError
 from tests.support import (
     A,
     B,
@@ -142,7 +142,7 @@ def test_a_snapshot_with_unreadable_registrations_is_not_half_loaded(conductor, 
 def test_a_failed_save_keeps_the_last_snapshot(engine, tmp_path, caplog):
     before = (tmp_path / "snapshot.kvc").read_bytes()
     (tmp_path / "snapshot.unfinished").mkdir()
-    with Conductor(state_dir=tmp_path) as conductor:
+    with pytest.raises(UnavailableError, match="cannot save a snapshot"), Conductor(state_dir=tmp_path) as conductor:
         conductor.unregister("w1")
     assert (tmp_path / "snapshot.kvc").read_bytes() == before
     assert "cannot save a snapshot" in caplog.text
@@ -193,6 +193,8 @@ def test_a_file_of_format_1_still_loads(publishers, tmp_path, monkeypatch):
     history = [stored([1, 2], A + B), stored([1], A), stored([3], C, parent=2, medium="CPU")]
     history.append(stored([4], D, parent=3, medium="cpu"))
     monkeypatch.chdir(tmp_path)
+    # The file's stream has no replay socket and is at batch 0, so nothing else could prove its publisher.
+    monkeypatch.setattr("kvconductor.streams.ordering.BEYOND_CHANCE", 0)
     shutil.copy(Path(__file__).with_name("format-1.kvc"), "snapshot.kvc")
     engine = publishers(url="ipc://engine", replay=False)
     engine.send(*history, drop=True)

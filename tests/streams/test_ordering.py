@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvconductor.streams.ordering import ATTEMPTS, LONG_REPLAY, Ordering
+from kvconductor.streams.ordering import ATTEMPTS, BEYOND_CHANCE, LONG_REPLAY, Ordering
 
 
 class Bench:
@@ -80,14 +80,28 @@ def test_live_numbers_without_replay(numbers, expected):
 
 
 @pytest.mark.parametrize(
-    ("number", "expected"),
-    [(3, ["away", 3, "back"]), (5, ["away", "gap", 5, "back"]), (0, ["away", "restarted", 0])],
+    ("last", "number", "expected"),
+    [
+        (2, 3, ["away", "gap", 3, "back"]),
+        (BEYOND_CHANCE - 2, 999, ["away", "gap", 999, "back"]),
+        (BEYOND_CHANCE - 1, 1000, ["away", 1000, "back"]),
+        (2000, 2002, ["away", "gap", 2002, "back"]),
+        (2, 0, ["away", "restarted", 0]),
+    ],
 )
-def test_without_replay_the_next_number_tells_who_is_back(number, expected):
-    bench = after(0, 1, 2, can_replay=False)
+def test_without_replay_only_a_high_next_number_proves_who_is_back(last, number, expected):
+    bench = after(*range(last + 1), can_replay=False)
     bench.reconnect()
     bench.live(number)
-    assert bench.done() == expected
+    assert (bench.done(), bench.ordering.counters.gaps) == (expected, "gap" in expected)
+
+
+def test_blocks_are_hidden_while_a_slow_replay_holds_batches_back():
+    bench = after(0, can_replay=True)
+    bench.live(2)
+    bench.ordering.replay_is_slow()
+    bench.replay(1)
+    assert bench.done() == ["away", 1, 2, "back"]
 
 
 def test_a_batch_that_comes_both_ways_applies_once():

@@ -177,6 +177,8 @@ def test_a_restart_is_found_by_replay_however_far_the_new_engine_is(conductor, p
 def test_a_dropped_connection_hides_the_blocks_until_the_publisher_is_proved(conductor, publishers, replay):
     engine = publishers(replay=replay)
     follow(conductor, engine)
+    for _ in range(0 if replay else 1000):
+        engine.send()
     engine.send(stored([1, 2], A + B))
     settle(conductor, engine)
     conductor.apply_events("w1", [stored([9], X)])
@@ -189,6 +191,30 @@ def test_a_dropped_connection_hides_the_blocks_until_the_publisher_is_proved(con
         engine.send()
     settle(conductor, engine)
     assert (matched(conductor, A + B), stream_of(conductor)["complete"]) == (8, True)
+
+
+def test_a_new_engine_that_is_first_heard_at_the_next_number_does_not_pass_for_the_old(conductor, publishers):
+    engine = publishers(replay=False)
+    follow(conductor, engine)
+    engine.send(stored([1, 2], A + B))
+    settle(conductor, engine)
+    engine.restart(first_seq=1)
+    engine.wait_for_subscriber()
+    engine.send(stored([9], X))
+    settle(conductor, engine)
+    assert (matched(conductor, A + B), matched(conductor, X), stream_of(conductor)["complete"]) == (0, 4, False)
+
+
+def test_replayed_events_are_counted_apart_from_live_ones(conductor, publishers):
+    engine = publishers()
+    follow(conductor, engine)
+    settle(conductor, engine)
+    engine.send(stored([1], A), stored([2], B, parent=1), stored([7], C, medium="tape"), drop=True)
+    engine.send(stored([9], X), stored([8], D, medium="tape"))
+    settle(conductor, engine)
+    stream = stream_of(conductor)
+    assert (stream["engine_events"], stream["replayed_events"], stream["replayed_batches"]) == (5, 3, 1)
+    assert (stream["skipped"], stream["replayed_skipped"]) == ({"unknown_medium": 2}, {"unknown_medium": 1})
 
 
 def test_a_clear_is_one_workers_alone_and_an_operator_can_send_it(conductor, publishers):

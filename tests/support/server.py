@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
@@ -31,7 +32,7 @@ def free_port():
 class Server:
     """A running process. Leaving its `with` block stops it."""
 
-    def __init__(self, flags, port, env, scheme):
+    def __init__(self, flags, port, env, scheme, limits):
         self.port = port
         self.url = f"{scheme}://127.0.0.1:{port}"
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by __exit__)
@@ -42,6 +43,8 @@ class Server:
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )
+        for kind, limit in limits.items():  # long before the interpreter has started
+            resource.prlimit(self.process.pid, kind, limit)
 
     def __enter__(self):
         return self
@@ -67,6 +70,11 @@ class Server:
 
             wait_until(answers, timeout=60, explain=self.log)
 
+    def fill_the_disk(self, *, full=True):
+        """No file of the process can grow, its log included. Empty files can still be made."""
+        limit = 0 if full else resource.RLIM_INFINITY
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+
     def stop(self, how=signal.SIGTERM):
         """Returns its exit status."""
         self.process.send_signal(how)
@@ -79,9 +87,13 @@ class Server:
         return self.stop(signal.SIGKILL)
 
 
-def serve(*flags, port=None, env=None, wait_for="/ready"):
-    """Starts a server on loopback, and returns when the route `wait_for` answers 200 (None: at once)."""
-    server = Server(flags, port or free_port(), env or {}, "https" if "--ssl-certfile" in flags else "http")
+def serve(*flags, port=None, env=None, wait_for="/ready", limits=None):
+    """Starts a server on loopback, and returns when the route `wait_for` answers 200 (None: at once).
+
+    `limits` maps a `resource.RLIMIT_*` to its soft and hard limit.
+    """
+    scheme = "https" if "--ssl-certfile" in flags else "http"
+    server = Server(flags, port or free_port(), env or {}, scheme, limits or {})
     try:
         if wait_for:
             server.wait_for(wait_for)

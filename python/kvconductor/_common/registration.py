@@ -1,7 +1,5 @@
 """What a caller says about one worker or pool: the body of `POST /register`."""
 
-import ipaddress
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Required, Self, TypedDict
 
@@ -15,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from kvconductor._common.urls import checked_zmq_url
+from kvconductor._common.urls import url_host as url_host
 from kvconductor._core import TIER_NAMES
 from kvconductor.errors import InvalidInputError, LimitExceededError, describe_faults
 
@@ -26,38 +26,13 @@ type WorkerKey = tuple[str, int]
 # Highest first. A URL under a name that is no tier is taken for the engine's own.
 _STREAM_TIERS: dict[str, Tier] = {"npu": "npu", "cpu": "cpu", "disk": "disk", "unknown": "npu"}
 CENTRAL_BACKENDS = ("mooncake", "memcache")
-_TCP_URL = re.compile(r"tcp://(?:\[(?P<ipv6>[\w:.%-]+)\]|\*|\w[\w.-]*):(?P<port>[0-9]{1,9})", re.ASCII)
-_MAX_IPC_PATH_BYTES = 107  # sockaddr_un
 MAX_U32 = 2**32 - 1
-
-
-def url_host(host: str) -> str:
-    """A host as a URL spells it: IPv6 goes in brackets."""
-    return f"[{host}]" if ":" in host and not host.startswith("[") else host
-
-
-def _checked_url(url: str) -> str:
-    """Returns an empty URL too: MindIE-Motor's client sends those for the tiers that it does not have."""
-    if url.startswith("ipc://"):
-        path = url.removeprefix("ipc://")
-        if not (0 < len(path.encode()) <= _MAX_IPC_PATH_BYTES and path.isprintable()) or path[0] == "*":
-            raise ValueError(f"an ipc:// URL needs a path of 1 to {_MAX_IPC_PATH_BYTES} bytes")
-    elif url:
-        parts = _TCP_URL.fullmatch(url)
-        if parts is None:
-            raise ValueError("must be tcp://HOST:PORT, tcp://[IPV6]:PORT or ipc://PATH")
-        if not 1 <= int(parts["port"]) <= 65535:
-            raise ValueError(f"port {parts['port']} is outside 1-65535")
-        if parts["ipv6"]:
-            ipaddress.IPv6Address(parts["ipv6"])
-    return url
-
 
 # A length constraint also makes pydantic refuse lone surrogates, which no reply could carry.
 type Name = Annotated[str, Field(min_length=1)]
 type Rank = Annotated[int, Field(ge=0, le=MAX_U32)]
 type _Text = Annotated[str, Field(min_length=0)]
-type _Url = Annotated[_Text, AfterValidator(_checked_url)]
+type _Url = Annotated[_Text, AfterValidator(checked_zmq_url)]
 
 
 class RegisterOptions(TypedDict, total=False):
@@ -93,14 +68,6 @@ class WorkerName(BaseModel):
             return cls.model_validate_json(fields) if isinstance(fields, bytes) else cls(**fields)
         except ValidationError as error:
             raise InvalidInputError(describe_faults(error.errors())) from None
-
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """Reads the `locals()` of a method whose parameters are named for the fields."""
-        fields = {name: arguments[name] for name in cls.model_fields}
-        if "endpoints" in fields and isinstance(fields["endpoints"], Mapping | None):
-            fields["endpoints"] = dict(fields["endpoints"] or {})
-        return cls.parse(fields)
 
     @property
     def key(self) -> WorkerKey:

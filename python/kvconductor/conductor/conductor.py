@@ -3,8 +3,8 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from kvconductor._common.arguments import Integers, Media, events_body, hashed_on_device, on_host, unpacked
 from kvconductor._common.periodic import Periodic
@@ -14,13 +14,13 @@ from kvconductor._core import INDEX_DEFAULTS, Index, Matches
 from kvconductor.conductor import views
 from kvconductor.conductor.health import Health
 from kvconductor.conductor.registry import Registry
-from kvconductor.conductor.snapshots import StateDirectory
+from kvconductor.conductor.state import State
 from kvconductor.errors import InvalidInputError, UnavailableError
 from kvconductor.offload import is_tensor
 from kvconductor.settings import Settings
 
 if TYPE_CHECKING:
-    from kvconductor.conductor.replication.group import Group
+    from kvconductor.conductor.replication.replica import Replica
 
 
 class Conductor:
@@ -32,10 +32,9 @@ class Conductor:
     def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
         self.settings = Settings.parse({**dict(settings or ()), **overrides})
         self.index = Index(**self.settings.model_dump(include=set(INDEX_DEFAULTS)))
-        self._registry = Registry(self.index, self.settings)
-        self._group: Group | None = None
+        self._refusal: str | None = None  # why it can no longer be used
+        self._replica: Replica | None = None
         with contextlib.ExitStack() as parts:
-            parts.callback(self._registry.close)
             self._start(parts)
             self._parts = parts.pop_all()
         _open_conductors.add(self)
@@ -47,34 +46,31 @@ class Conductor:
         self.close()
 
     def close(self) -> None:
-        """Saves a last snapshot if there is a `state_dir`, and closes every socket."""
+        """Saves a last snapshot if there is a `state_dir`, and closes every socket.
+
+        If that snapshot fails, it closes everything all the same and raises UnavailableError.
+        """
         try:
             _open_conductors.remove(self)
         except KeyError:
             return
-        try:
-            self._parts.close()
-        finally:
-            self._refuse("the conductor is closed")
+        self._refusal = "the conductor is closed"
+        self._parts.close()
 
     def register(self, instance_id: str, **options: Unpack[RegisterOptions]) -> None:
         """Follows a worker or a pool. Connecting goes on in the background; `streams` shows how far it is."""
         self.add(Registration.from_options(instance_id, options))
 
     def add(self, registration: Registration) -> None:
-        registry = self._registry
-        if self._group:
-            self._group.add(registration)
-        else:
-            registry.loop.call(lambda: registry.add(registration))
+        """`register`, for a registration that has been parsed."""
+        self._check_open()
+        (self._replica or self._state).add(registration)
 
     def unregister(self, instance_id: str, dp_rank: int = 0) -> None:
         """When this returns, the worker is in no answer."""
-        key, registry = WorkerName.parse({"instance_id": instance_id, "dp_rank": dp_rank}).key, self._registry
-        if self._group:
-            self._group.remove(key)
-        else:
-            registry.loop.call(lambda: registry.remove(*key))
+        self._check_open()
+        worker = WorkerName.parse({"instance_id": instance_id, "dp_rank": dp_rank})
+        (self._replica or self._state).remove(worker.key)
 
     def query(
         self,
@@ -92,6 +88,7 @@ class Conductor:
 
         With `predict` the tokens are the whole prompt, and `matched_tokens` is what the engine will report.
         """
+        self._check_open()
         if type(token_ids) is Prompt:
             token_ids, lora_name, cache_salt, predict = unpacked(token_ids, lora_name, cache_salt, predict)
         elif type(token_ids) is not list and is_tensor(token_ids):
@@ -118,6 +115,7 @@ class Conductor:
         tenant_id: str = "default",
     ) -> Matches:
         """`query` for content hashes. Its `matched_tokens` count blocks."""
+        self._check_open()
         hashes = on_host(block_hashes)
         return self.index.query_by_hash(model, hashes, tenant_id, block_size, lora_name, cache_salt, media)
 
@@ -133,14 +131,13 @@ class Conductor:
         return self.post_events(events_body(instance_id, events, model, tenant_id))
 
     def post_events(self, body: bytes) -> int:
-        batch, registry = self.index.decode_events(body), self._registry
-        members, missing = registry.members.addressed_by(batch)
-        if missing:
-            members = registry.loop.call(lambda: registry.add_implicit(batch))
-        return self.index.apply_events(batch, members)
+        """`apply_events`, for a JSON body."""
+        self._check_open()
+        return (self._replica or self._state).post_events(body)
 
     def workers(self) -> dict[str, Any]:
         """The body of `GET /workers`."""
+        self._check_open()
         return views.workers(self.index, self._registry.members.all())
 
     def streams(self) -> list[dict[str, Any]]:
@@ -148,13 +145,15 @@ class Conductor:
         return list(self.iter_streams())
 
     def iter_streams(self) -> Iterator[dict[str, Any]]:
-        return views.streams(self.index, self._registry.members.all())
+        self._check_open()
+        return views.streams(self._registry.members.all())
 
     def members(self) -> list[dict[str, Any]]:
         """The role and the blocks of each worker and pool, those that are fed over HTTP too."""
         return list(self.iter_members())
 
     def iter_members(self) -> Iterator[dict[str, Any]]:
+        self._check_open()
         return views.members(self.index, self._registry.members.all())
 
     def worker_states(self, model: str, *, tenant_id: str = "default") -> views.WorkerStates:
@@ -162,94 +161,79 @@ class Conductor:
 
         Cheap enough for every request: it returns the same object until something may have changed.
         """
+        self._check_open()
         return self._registry.worker_states.of(model, tenant_id)
 
     def health(self) -> Health:
         """What is wrong with the conductor itself, as opposed to one of its streams."""
-        return Health(
-            saving_error=None,
-            saving_failures=0,
-            saved_at=None,
-            set_aside=[],
-            index_dropped=None,
-            unstarted=[],
-        )
+        return self._state.health()
 
     def ready(self) -> bool:
         """Whether the replays of the streams that it started with have ended or been given up."""
+        self._check_open()
         return self._registry.readiness.reached()
 
     def etcd_is_away(self) -> bool:
         """Whether this is a replica that cannot reach etcd, and so refuses registration changes."""
-        return self._group is not None and not self._group.reachable
+        return self._replica is not None and not self._replica.reachable
 
     def snapshot(self) -> bytes:
         """Everything that another conductor needs in order to go on from here."""
-        return self._registry.loop.call(self._registry.snapshot)
+        self._check_open()
+        return self._state.snapshot()
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise UnavailableError(self._refusal)
 
     def _start(self, parts: contextlib.ExitStack) -> None:
-        settings, registry = self.settings, self._registry
-        directory = StateDirectory(settings.state_dir) if settings.state_dir else None
-        if directory:
-            parts.callback(directory.close)
-
-        def load_saved() -> bool:
-            return directory is not None and registry.loop.call(lambda: directory.load(registry.restore))
-
+        """`parts` stops what has been started, last first."""
+        settings = self.settings
+        self._registry = registry = Registry(self.index, settings)
+        parts.callback(registry.close)
+        self._state = state = State(settings, self.index, registry)
+        parts.callback(state.close)
+        parts.callback(state.stop_saving)
         if settings.etcd:
-            self._group = _join_replicas(settings, registry, load_saved)
-            parts.callback(self._group.close)
+            self._replica = _replica_class()(settings, self.index, registry, state)
+            parts.callback(self._replica.close)
         else:
-            load_saved()
-            for registration in settings.registrations:
-                self.add(registration)
+            with registry.standing_by():
+                state.load()
+                state.add_configured()
             registry.readiness.start()
-        parts.callback(
-            Periodic("maintenance", min(settings.maintenance_interval_secs, 1), self.index.maintain).stop
-        )
-        if directory:
 
-            def save() -> None:
-                directory.save(self.snapshot())
+        def maintain() -> None:
+            self.index.maintain()
+            state.retry_unstarted()
 
-            parts.callback(save)
-            parts.callback(Periodic("snapshots", settings.snapshot_interval_secs, save).stop)
-
-    def _refuse(self, why: str) -> None:
-        """Swaps the parts out, which spares each query a check."""
-        self.index = self._registry = cast(Any, _Refusal(why))
-        self._group = None
+        parts.callback(Periodic("maintenance", min(settings.maintenance_interval_secs, 1), maintain).stop)
+        state.start_saving()
 
 
-class _Refusal:
-    def __init__(self, why: str) -> None:
-        self._why = why
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise UnavailableError(self._why)
-
-
-def _join_replicas(settings: Settings, registry: Registry, load_saved: Callable[[], bool]) -> Group:
+def _replica_class() -> type[Replica]:
     try:
-        from kvconductor.conductor.replication.group import Group
+        from kvconductor.conductor.replication.replica import Replica
     except ModuleNotFoundError as error:
         raise InvalidInputError(
             f"etcd: needs {error.name}; install the package with its `etcd` extra"
         ) from None
-    return Group(settings, registry, load_saved)
+    return Replica
 
 
 def _close_all() -> None:
     for conductor in list(_open_conductors):
-        conductor.close()
+        with contextlib.suppress(UnavailableError):  # it has been logged
+            conductor.close()
 
 
 def _disown_all() -> None:
     for conductor in _open_conductors:
-        conductor._refuse(
+        conductor._refusal = (
             "this Conductor was made before a fork, and its sockets and threads stayed with the parent; "
             "make it after the fork, or share one server through Client"
         )
+        conductor._state.close()  # or the child would keep the directory locked after the parent has gone
     _open_conductors.clear()
 
 

@@ -7,7 +7,7 @@ from kvconductor._core import EventBatch
 from kvconductor.errors import LimitExceededError, UnknownInstanceError
 from kvconductor.streams.stream import Stream
 
-# A rank; or, for an implicit worker, its rank, model and tenant.
+# What tells an instance's members apart: the rank, or for an implicit worker its rank, model and tenant.
 type _Slot = int | tuple[int, str, str]
 
 
@@ -17,6 +17,7 @@ class Member:
     registration: Registration
     implicit: bool = False  # only `POST /events` has named it
     restored: bool = False  # and not registered again since
+    fed_at: float | None = None  # Unix time of the last `POST /events` for it
     streams: dict[Stream, Tier] = field(default_factory=dict)  # complete before the member is listed
     role: Role = field(init=False)  # as registered
 
@@ -89,10 +90,10 @@ class Members:
         if not self._models[member.model]:
             del self._models[member.model]
 
-    def addressed_by(self, batch: EventBatch) -> tuple[dict[int, int], list[Registration]]:
-        """The member number for each rank of the batch, and the implicit workers that it still needs."""
+    def addressed_by(self, batch: EventBatch) -> tuple[dict[int, Member], list[Registration]]:
+        """The member for each rank of the batch, and the implicit workers that it still needs."""
         slots = self._instances.get(batch.instance_id, {}).copy()
-        numbers, missing = {}, []
+        found, missing = {}, []
         for rank in batch.dp_ranks:
             member = slots.get(rank) or next((each for each in slots.values() if not each.implicit), None)
             known = member.registration if member else None
@@ -103,10 +104,10 @@ class Members:
             if known is None or _full_slot(known) != slot:
                 member = slots.get(slot)
             if member:
-                numbers[rank] = member.number
+                found[rank] = member
             else:
                 missing.append(_implicit_registration(batch, slot, known))
-        return numbers, missing
+        return found, missing
 
 
 def _weight(registration: Registration) -> int:

@@ -6,6 +6,8 @@ from kvconductor.conductor.members import Members
 from kvconductor.streams.stream import Stream
 
 _FIRST_CONNECTION_SECS = 3
+# One engine's replay that never ends must not keep the whole conductor out of service.
+_LONGEST_REPLAY_SECS = 60
 
 
 class Readiness:
@@ -29,6 +31,9 @@ class Readiness:
         self._awaited = [
             stream
             for stream in self._awaited
-            if stream.replay_url and not stream.ever_live and (patient or stream.state == "replaying")
+            if stream.replay_url
+            and not stream.ever_live
+            and (patient or stream.state == "replaying")
+            and stream.replay_seconds() < _LONGEST_REPLAY_SECS
         ]
         return not self._awaited

@@ -1,45 +1,100 @@
-"""Turns registrations into members of the index and their streams, and saves and restores them."""
+"""Turns registrations into members of the index and their streams, on the thread that follows the streams."""
 
+import contextlib
+import functools
 import logging
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Concatenate
 
 from kvconductor._common.registration import Registration, Tier, WorkerKey
 from kvconductor._core import EventBatch, Index, SnapshotError
+from kvconductor.conductor.changes import Stamps
+from kvconductor.conductor.health import Unstarted
 from kvconductor.conductor.members import Member, Members
 from kvconductor.conductor.readiness import Readiness
-from kvconductor.conductor.snapshots import SavedMember, SavedMembers, SavedStream
+from kvconductor.conductor.snapshots import Attachment, SavedMember
 from kvconductor.conductor.views import WorkerStatesCache
 from kvconductor.errors import InvalidInputError, UnknownInstanceError
 from kvconductor.settings import Settings
 from kvconductor.streams.intake import Intake
 from kvconductor.streams.ordering import Position
 from kvconductor.streams.replay import Replays
+from kvconductor.streams.standby import Standby
 from kvconductor.streams.stream import Stream
+from kvconductor.streams.transport.addresses import AddressInUseError
 from kvconductor.streams.transport.link import Link
-from kvconductor.streams.transport.loop import Loop
 from kvconductor.streams.transport.sockets import Sockets
 
 _log = logging.getLogger(__name__)
 
+_REBIND_SECS = 0.2
+
+
+def _on_the_loop[**P, T](
+    method: Callable[Concatenate[Registry, P], T],
+) -> Callable[Concatenate[Registry, P], T]:
+    """The caller waits while the registry's thread runs the method. That thread must not call it."""
+
+    @functools.wraps(method)
+    def call(self: Registry, /, *args: P.args, **options: P.kwargs) -> T:
+        def job() -> T:
+            try:
+                return method(self, *args, **options)
+            finally:
+                self.worker_states.invalidate()
+
+        return self.loop.call(job)
+
+    return call
+
 
 class Registry:
-    """Every method but `close` runs on `loop`."""
+    """Its public methods are for other threads. `State` sees to it that one change comes at a time."""
 
     def __init__(self, index: Index, settings: Settings) -> None:
         self.members = Members(settings.max_streams)
         self.readiness = Readiness(self.members)
+        self.worker_states = WorkerStatesCache(index, self.members)
         self._index = index
         self._settings = settings
-        self.worker_states = WorkerStatesCache(index, self.members)
+        self._unstarted: dict[WorkerKey, tuple[Registration, str]] = {}  # with the reason
+        self._standbys: dict[Link, Standby] | None = None
         self._intake = Intake(index, self.worker_states.invalidate)
-        self.loop = Loop(self._intake.end_round)
-        self._sockets = Sockets(self.loop, settings)
+        self._sockets = Sockets(settings, self._intake.end_round)
         self._replays = Replays(self._sockets)
+        self.loop = self._sockets.loop
         self.loop.start()
 
     def close(self) -> None:
-        self.loop.stop()
         self._sockets.close()
+
+    def registrations(self) -> dict[WorkerKey, Registration]:
+        """All that were accepted, started or not."""
+        started = {
+            each.registration.key: each.registration for each in self.members.all() if not each.implicit
+        }
+        return started | {key: registration for key, (registration, _) in self._unstarted.copy().items()}
+
+    def unstarted(self) -> list[Unstarted]:
+        return [
+            Unstarted(
+                instance_id=own.instance_id,
+                dp_rank=own.dp_rank,
+                model_name=own.model,
+                tenant_id=own.tenant_id,
+                reason=reason,
+            )
+            for own, reason in self._unstarted.copy().values()
+        ]
+
+    def has(self, registration: Registration) -> bool:
+        member = self.members.registered(registration)
+        return member is not None and member.registration == registration
+
+    def check_known(self, instance_id: str) -> None:
+        if not (self.members.of(instance_id) or any(key[0] == instance_id for key in self._unstarted.copy())):
+            raise UnknownInstanceError(f"instance {instance_id} not found")
 
     def check(self, registration: Registration) -> Member | None:
         """Refuses a registration that is over a limit. Returns the member that it would replace."""
@@ -50,12 +105,185 @@ class Registry:
         return old
 
     def add(self, registration: Registration) -> None:
+        deadline = time.monotonic() + _REBIND_SECS
+        while True:
+            try:
+                return self._try_to_add(registration)
+            except AddressInUseError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+    def add_or_keep(self, registration: Registration) -> None:
+        """For one that was accepted before, here or by another replica, and so cannot be refused."""
+        try:
+            self.add(registration)
+        except InvalidInputError as error:
+            self._replace_by_unstarted(registration, error)
+
+    def retry_unstarted(self) -> None:
+        """Stops at the first that still fails, which goes last, so that a call costs little."""
+        for key, (registration, _) in self._unstarted.copy().items():
+            try:
+                self._try_to_add(registration)
+            except InvalidInputError as error:
+                self._unstarted = {other: kept for other, kept in self._unstarted.items() if other != key} | {
+                    key: (registration, str(error))
+                }
+                return
+            _log.info("%s is followed now", _label(registration))
+
+    @_on_the_loop
+    def remove(self, key: WorkerKey) -> None:
+        """An instance's last registered rank takes along the ranks that only its events named."""
+        instance_id, dp_rank = key
+        self._unstarted.pop(key, None)
+        members = self.members.of(instance_id)
+        is_the_last = [member.slot for member in members if not member.implicit] == [dp_rank]
+        for member in members:
+            if is_the_last or member.registration.dp_rank == dp_rank:
+                self._remove(member)
+
+    def members_to_feed(self, batch: EventBatch) -> dict[int, int]:
+        """The member number for each rank of a `POST /events`. Makes the workers that it needs."""
+        members, missing = self.members.addressed_by(batch)
+        if missing:
+            members |= self._add_implicit(missing)
+        for member in members.values():
+            member.fed_at = time.time()
+        return {rank: member.number for rank, member in members.items()}
+
+    @_on_the_loop
+    def forget_fed_blocks(self, instance_ids: Collection[str] | None = None) -> int:
+        """Starts afresh the members that `POST /events` may have fed, and returns how many they are."""
+        fed = [
+            member
+            for member in self.members.all()
+            if (member.fed_at or not member.streams)
+            and (instance_ids is None or member.registration.instance_id in instance_ids)
+        ]
+        for old in fed:
+            member = self._new_member(old.registration, implicit=old.implicit)
+            member.restored = old.restored
+            self._drop_blocks(old)
+            self._attach_streams(member, {stream.link.url: stream.link for stream in old.streams}, {})
+            self._list(member)
+        return len(fed)
+
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """Meanwhile the streams connect and keep what they receive, but apply nothing and replay nothing."""
+        if self._standbys is not None:
+            yield
+            return
+        self._stand_by()
+        try:
+            yield
+        finally:
+            self._resume()
+
+    @_on_the_loop
+    def needed_positions(self) -> dict[tuple[str, int, str], int | None]:
+        """By instance, rank and URL, the number that a snapshot must have reached for no batch to be missed.
+
+        It lists the connected streams. None stands for one that has received nothing yet.
+        """
+        standbys = self._standbys or {}
+        return {
+            (*member.registration.key, stream.link.url): standbys[stream.link].needed
+            for member in self.members.all()
+            for stream in member.streams
+            if stream.link.connected_at is not None
+        }
+
+    def is_connecting(self) -> bool:
+        return self._sockets.connected_links < self._sockets.links
+
+    def snapshot(self, stamps: Stamps, first_journal_file: int = 0) -> bytes:
+        def save() -> bytes:
+            attachment = Attachment(
+                members=[SavedMember.of(member) for member in self.members.all()],
+                unstarted=[registration for registration, _ in self._unstarted.values()],
+                journal=first_journal_file,
+            )
+            attachment.stamps = stamps
+            return self._index.save(attachment.encode())
+
+        return self.loop.call(save)
+
+    @_on_the_loop
+    def restore(self, snapshot: bytes, made_after: float | None = None) -> tuple[Attachment, bool]:
+        """Replaces everything, or raises SnapshotError. Also says whether the blocks were kept.
+
+        The streams must be standing by. `made_after` is for a running peer's snapshot: links that were
+        connected by then can go on from its positions.
+        """
+        encoded, kept_blocks = self._index.load(snapshot)
+        links: dict[WorkerKey, list[Link]] = {}
+        for member in self.members.all():  # not through the index, where their numbers now mean others
+            self.members.discard(member)
+            for stream in member.streams:
+                stream.close()
+                links.setdefault(member.registration.key, []).append(stream.link)
+        self._unstarted = {}
+        try:
+            attachment = Attachment.decode(encoded)
+            for saved in sorted(attachment.members, key=lambda saved: saved.implicit):
+                own_links = [] if saved.implicit else links.pop(saved.registration.key, [])
+                self._restore_member(saved, own_links, made_after, kept_blocks=kept_blocks)
+        except SnapshotError:
+            self._index.load(Index().save(b""))  # blocks that nobody follows must not be reported
+            raise
+        finally:
+            for unused in links.values():
+                _close(unused)
+        for registration in attachment.unstarted:
+            try:
+                self._add(registration)
+            except InvalidInputError as error:
+                self._keep_unstarted(registration, error)
+        return attachment, kept_blocks
+
+    @_on_the_loop
+    def _try_to_add(self, registration: Registration) -> None:
+        self._add(registration)
+
+    @_on_the_loop
+    def _replace_by_unstarted(self, registration: Registration, error: InvalidInputError) -> None:
+        if old := self.members.registered(registration):
+            self._remove(old)
+        self._keep_unstarted(registration, error)
+
+    @_on_the_loop
+    def _add_implicit(self, registrations: list[Registration]) -> dict[int, Member]:
+        self.members.check_room(*registrations)
+        members = {}
+        for registration in registrations:
+            members[registration.dp_rank] = member = self._new_member(registration, implicit=True)
+            self._list(member)
+        return members
+
+    @_on_the_loop
+    def _stand_by(self) -> None:
+        streams = [stream for member in self.members.all() for stream in member.streams]
+        self._standbys = {stream.link: stream.stand_by() for stream in streams}
+
+    @_on_the_loop
+    def _resume(self) -> None:
+        standbys, self._standbys = self._standbys or {}, None
+        for member in self.members.all():
+            for stream in member.streams:
+                stream.resume(standbys[stream.link])
+
+    # The rest runs on the loop.
+
+    def _add(self, registration: Registration) -> None:
         old = self.check(registration)
         old_links = [stream.link for stream in old.streams] if old else []
-        links = self.open_links(registration, old_links)
+        links = self._open_links(registration, old_links)
         # Nothing below is refused. The new member comes before the old one goes, so its model never lapses.
         if old and self._keeps_blocks(old, registration):
-            member = Member(old.number, registration)
+            member = Member(old.number, registration, fed_at=old.fed_at)
             self._attach_streams(member, links, inherited=old.streams)
         else:
             member = self._new_member(registration)
@@ -63,34 +291,47 @@ class Registry:
                 self._drop_blocks(old)
             self._attach_streams(member, links, inherited={})
         self._list(member)
+        self._unstarted.pop(registration.key, None)
         if old:
             self.members.discard(old)
-            self.worker_states.invalidate()
-        for link in set(old_links) - set(links.values()):
-            link.close()
+        _close(set(old_links) - set(links.values()))
         if twin := self.members.implicit(registration):
             self._remove(twin)
 
-    def remove(self, instance_id: str, dp_rank: int) -> None:
-        """An instance's last registered rank takes along the ranks that only its events named."""
-        if not (members := self.members.of(instance_id)):
-            raise UnknownInstanceError(f"instance {instance_id} not found")
-        is_the_last = [member.slot for member in members if not member.implicit] == [dp_rank]
-        for member in members:
-            if is_the_last or member.registration.dp_rank == dp_rank:
-                self._remove(member)
+    def _keep_unstarted(self, registration: Registration, error: InvalidInputError) -> None:
+        _log.error("%s is kept, but cannot be followed now: %s", _label(registration), error)
+        self._unstarted[registration.key] = registration, str(error)
 
-    def add_implicit(self, batch: EventBatch) -> dict[int, int]:
-        """Makes the workers that a batch needs, and returns the member number for each of its ranks."""
-        numbers, missing = self.members.addressed_by(batch)
-        self.members.check_room(*missing)
-        for registration in missing:
-            member = self._new_member(registration, implicit=True)
-            self._list(member)
-            numbers[registration.dp_rank] = member.number
-        return numbers
+    def _restore_member(
+        self, saved: SavedMember, reusable: list[Link], made_after: float | None, *, kept_blocks: bool
+    ) -> None:
+        registration, links = saved.registration, {}
+        try:
+            if not saved.implicit:  # which has no registration to keep, and takes no descriptors
+                self.members.check_room(registration)
+                self._sockets.make_room(len(saved.streams) - len(reusable))
+                links = self._open_links(registration, reusable)
+        except InvalidInputError as error:
+            self._index.remove_member(saved.member)
+            self._keep_unstarted(registration, error)
+            return
+        finally:
+            _close(set(reusable) - set(links.values()))
+        member = Member(saved.member, registration, saved.implicit, restored=True, fed_at=saved.fed_at)
+        for was in saved.streams:
+            if not kept_blocks:
+                self._index.mark(was.number, "restarted")
+            stream = self._new_stream(
+                member, was.number, links[was.url], was.position if kept_blocks else None
+            )
+            stream.drop()
+            standby = self._listen(stream)
+            assert standby
+            standby.position_right_at = made_after if was.proven else None
+            member.streams[stream] = was.tier
+        self._list(member)
 
-    def open_links(self, registration: Registration, reusable: Iterable[Link] = ()) -> dict[str, Link]:
+    def _open_links(self, registration: Registration, reusable: Iterable[Link]) -> dict[str, Link]:
         """A link for each URL, or an error and no new socket."""
         kept = {link.url: link for link in reusable if link.bind == registration.bind}
         opened: dict[str, Link] = {}
@@ -98,59 +339,18 @@ class Registry:
             for url in registration.stream_tiers.keys() - kept.keys():
                 opened[url] = Link(self._sockets, url, bind=registration.bind)
         except BaseException:
-            for link in opened.values():
-                link.close()
+            _close(opened.values())
             raise
         return {url: kept.get(url) or opened[url] for url in registration.stream_tiers}
 
-    def snapshot(self) -> bytes:
-        return self._index.save(
-            SavedMembers(members=[_saved(member) for member in self.members.all()]).encode()
-        )
-
-    def restore(self, snapshot: bytes, early_links: Mapping[WorkerKey, list[Link]] | None = None) -> None:
-        """Replaces everything, or raises SnapshotError and takes nothing from the snapshot.
-
-        `early_links` have been connected since before a running peer made the snapshot, so they go on from
-        its positions without a gap and need no proof. Those that are used are taken out of their lists.
-        """
-        attachment = self._index.restore(snapshot)
-        for member in self.members.all():  # not through the index, where their numbers now mean others
-            self.members.discard(member)
-            for stream in member.streams:
-                stream.close()
-                stream.link.close()
-        try:
-            saved_members = SavedMembers.decode(attachment)
-        except SnapshotError:
-            self._index.restore(Index().save(b""))  # blocks that nobody follows must not be reported
-            raise
-        for saved in saved_members.members:
-            early = [] if saved.implicit else (early_links or {}).get(saved.registration.key, [])
-            try:
-                self._restore_member(saved, early)
-            except InvalidInputError as error:
-                _log.error("%s is not restored: %s", _label(saved.registration), error)
-                self._index.remove_member(saved.member)
-
-    def _restore_member(self, saved: SavedMember, early: list[Link]) -> None:
-        member = Member(saved.member, saved.registration, implicit=saved.implicit, restored=True)
-        self.members.check_room(saved.registration)
-        self._sockets.make_room(len(saved.streams) - len(early))
-        links = self.open_links(saved.registration, early)
-        for was in saved.streams:
-            link = links[was.url]
-            position = None if was.last_seq is None else Position(was.last_seq, was.last_sha256)
-            stream = self._new_stream(member, was.number, link, position)
-            if was.proven and link in early:
-                stream.mark("back")
-            else:
-                stream.drop()
-            if link in early:
-                early.remove(link)
-            link.listen(stream)
-            member.streams[stream] = was.tier
-        self._list(member)
+    def _listen(self, stream: Stream) -> Standby | None:
+        """Gives the stream its link's messages, now or when standing by ends."""
+        if self._standbys is None:
+            stream.link.listen(stream)
+            return None
+        if stream.link not in self._standbys:
+            self._standbys[stream.link] = Standby(stream.link)
+        return self._standbys[stream.link]
 
     def _keeps_blocks(self, old: Member, new: Registration) -> bool:
         was, status = old.registration, self._index.member_status(old.number)
@@ -192,11 +392,12 @@ class Registry:
             stream = min(candidates, key=lambda stream: stream.link is not link, default=None)
             if stream is None:
                 stream = self._new_stream(member, self._index.add_stream(member.number, url, tier), link)
-                link.listen(stream)
+                self._listen(stream)
             else:
                 del unused[stream]
                 if (stream.link, stream.replay_url) != (link, replay_url):
                     stream.move(link, replay_url)
+                    self._listen(stream)
                     self._index.move_stream(stream.number, url)
             member.streams[stream] = tier
         for stream in unused:
@@ -215,7 +416,6 @@ class Registry:
             ),
         )
         self.members.put(member)
-        self.worker_states.invalidate()
 
     def _drop_blocks(self, member: Member) -> None:
         for stream in member.streams:
@@ -224,10 +424,8 @@ class Registry:
 
     def _remove(self, member: Member) -> None:
         self.members.discard(member)
-        self.worker_states.invalidate()
         self._drop_blocks(member)
-        for stream in member.streams:
-            stream.link.close()
+        _close(stream.link for stream in member.streams)
 
 
 def _label(registration: Registration) -> str:
@@ -239,20 +437,6 @@ def _replay_url(registration: Registration, url: str) -> str | None:
     return registration.replay_endpoint if url == next(iter(registration.stream_tiers)) else None
 
 
-def _saved(member: Member) -> SavedMember:
-    streams = []
-    for stream, tier in member.streams.items():
-        last_seq, sha256 = stream.ordering.position or (None, "")
-        streams.append(
-            SavedStream(
-                number=stream.number,
-                url=stream.link.url,
-                tier=tier,
-                last_seq=last_seq,
-                last_sha256=sha256,
-                proven=not stream.ordering.hidden,
-            )
-        )
-    return SavedMember(
-        member=member.number, registration=member.registration, implicit=member.implicit, streams=streams
-    )
+def _close(links: Iterable[Link]) -> None:
+    for link in links:
+        link.close()

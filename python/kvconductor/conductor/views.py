@@ -37,17 +37,15 @@ def workers(index: Index, members: list[Member]) -> dict[str, Any]:
     return {"workers": list(instances.values()), "indexer": indexer}
 
 
-def streams(index: Index, members: list[Member]) -> Iterator[dict[str, Any]]:
+def streams(members: list[Member]) -> Iterator[dict[str, Any]]:
     for member in members:
         own = member.registration
         for stream, tier in member.streams.items():
-            position = stream.status()  # first, so that the core's figures are no older than `last_seq`
-            if status := index.stream_status(stream.number):
+            if status := stream.status():
                 is_engine = member.role == "central_pool" and status["engine_events"]
                 yield {
                     **_names(own),
                     "dp_rank": own.dp_rank,
-                    **position,
                     "role": "worker" if is_engine else member.role,
                     "tier": tier,
                     "registered_block_size": own.block_size,

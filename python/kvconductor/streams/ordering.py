@@ -11,9 +11,13 @@ type Mark = Literal["gap", "began_at_one", "restarted", "away", "back"]
 ATTEMPTS = 3
 # An engine drops replies once 1,000 are queued, the last ones too, and may still send the end marker.
 LONG_REPLAY = 500
+# Below this number, a restarted engine could be first heard at exactly the next one by chance.
+BEYOND_CHANCE = 1000
 
 
 class Sink(Protocol):
+    """What an `Ordering` acts on."""
+
     def mark(self, what: Mark) -> None:
         """Tells the core, after the payloads that are `due`."""
 
@@ -30,7 +34,7 @@ class Position(NamedTuple):
     sha256: str
 
 
-@dataclass(slots=True)
+@dataclass
 class Counters:
     gaps: int = 0
     missed_batches: int = 0
@@ -41,18 +45,25 @@ class Counters:
 
 
 class Ordering:
+    """Its input is what the sockets bring. Its output is `due`, and calls of the sink.
+
+    After a reconnect the publisher may be another process. Its blocks are then *hidden* until it is *proven*
+    to be the one that sent batch `last`, and has caught up.
+    """
+
     def __init__(self, sink: Sink, *, can_replay: bool, position: Position | None = None) -> None:
         self.can_replay = can_replay
         self.counters = Counters()
         self.due: list[bytes] = []  # payloads for the core, in order; the sink takes them
+        self.due_by_replay: set[int] = set()  # the places in `due` of those that were replayed
         self.held: deque[tuple[int, bytes]] = deque()  # live batches that wait for earlier ones
-        self.last, self._digest = position or (-1, "")
+        self.last, self._saved_digest = position or (-1, "")
         self.replaying = False
         self.hidden = False
         self._sink = sink
         self._payload: bytes | None = None  # of `last`; hashed only when somebody asks
         self._last_live = self._live_when_connected = -1
-        self._proven = True  # the publisher is the one that sent `last`
+        self._proven = True
         self._mid_replay = False  # the core has the start of a replay whose end never came
         self._attempts = 0
         self._last_when_asked = -1
@@ -61,7 +72,7 @@ class Ordering:
     def position(self) -> Position | None:
         if self.last < 0:
             return None
-        return Position(self.last, self._digest if self._payload is None else _digest(self._payload))
+        return Position(self.last, self._saved_digest if self._payload is None else digest(self._payload))
 
     def connected(self) -> None:
         self._live_when_connected = self._last_live
@@ -76,6 +87,11 @@ class Ordering:
             self._proven = False
             self._hide()
 
+    def same_publisher(self) -> None:
+        """The caller has proof of its own that nothing was missed since `disconnected`."""
+        self._proven = True
+        self._caught_up()
+
     def live(self, number: int, payload: bytes) -> None:
         if number == self.last + 1 and not self.held and not self.hidden:
             self.last = self._last_live = number
@@ -87,8 +103,9 @@ class Ordering:
             self._start_over()
         if number > max(self.last, self._last_live) + 1 and (number, self.last) != (1, -1):
             self.counters.gaps += 1
-        if number == self.last + 1 and not self.can_replay:
-            self._proven = True
+        if number == self.last + 1 and not (self.can_replay or self._proven):
+            self._proven = number >= BEYOND_CHANCE
+            self.counters.gaps += not self._proven
         self._last_live = number
         self.held.append((number, payload))
         self._release_held()
@@ -122,6 +139,7 @@ class Ordering:
         while self.held and self.held[0][0] < number:
             self._apply_across_gap(*self.held.popleft())
         self._apply_across_gap(number, payload)
+        self.due_by_replay.add(len(self.due) - 1)
         self.counters.replayed_batches += 1
         self._mid_replay = True
         self._release_held()
@@ -143,8 +161,13 @@ class Ordering:
         else:
             self._ask_again_or_give_up()
 
+    def replay_is_slow(self) -> None:
+        """Batches are known to be outstanding, and they may remove anything."""
+        if self.held or self._mid_replay:
+            self._hide()
+
     def _is_last(self, payload: bytes) -> bool:
-        return self.position == (self.last, _digest(payload))
+        return self.position == (self.last, digest(payload))
 
     def _release_held(self) -> None:
         while self._proven and self.held and self.held[0][0] <= self.last + 1:
@@ -218,5 +241,5 @@ class Ordering:
         self._release_held()
 
 
-def _digest(payload: bytes) -> str:
+def digest(payload: bytes) -> str:
     return hashlib.sha256(payload).hexdigest()

@@ -40,7 +40,7 @@ class Heartbeats:
             self._let_libzmq_work()
 
     def _interval_ms(self) -> int:
-        """Grows with the fleet, which so gets under a hundred pings a second: libzmq's timers are costly."""
+        """It grows with the fleet, to stay under a hundred pings a second: libzmq's timers are costly."""
         return min(1000 + 100 * len(self._listeners), 60_000)
 
     def _let_libzmq_work(self) -> bool:

@@ -10,11 +10,13 @@ import zmq
 from kvconductor.errors import LimitExceededError
 from kvconductor.streams.transport import addresses
 from kvconductor.streams.transport.monitor import News
-from kvconductor.streams.transport.receive import handle_of
-from kvconductor.streams.transport.sockets import TURN, Sockets
+from kvconductor.streams.transport.receive import Message, handle_of
+from kvconductor.streams.transport.sockets import Sockets
 
 # Beyond this many messages TCP holds the publisher back, which queues 100,000.
-_QUEUE_LENGTH = 256
+_QUEUE_LENGTH = 64
+# What is left in the queue of a lost connection applies at once, and other streams wait for that.
+_MOST_UNREAD_BYTES = 8 << 20
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 _EVENTS = _OPENED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _FIRST_PAUSE_MS = 50
@@ -36,12 +38,13 @@ _OPTIONS: dict[int, int | bytes] = {
 class Listener(Protocol):
     def on_connected(self) -> None: ...
 
-    def on_messages(self, messages: list[list[bytes]]) -> bool:
+    def on_messages(self, messages: list[Message]) -> bool:
         """Returns whether it has room for more; if not, it calls `Link.resume` when it has."""
 
-    def on_backlog(self, waiting: bool) -> None: ...
+    def on_backlog(self, waiting: bool) -> None:
+        """Says whether the last turn left messages in the socket."""
 
-    def on_lost(self, unread: list[list[bytes]], *, mixed: bool) -> None:
+    def on_lost(self, unread: list[Message], *, mixed: bool) -> None:
         """`mixed`: the later ones of `unread` may be from the next connection."""
 
 
@@ -60,7 +63,7 @@ class Link:
         self._address = url
         self._open_descriptors: set[int] = set()
         self._peer_descriptors: set[int] = set()
-        self._epoch = 0  # a timer of an earlier one is void
+        self._epoch = 0  # rises with each lost connection or closed socket, which voids pending timers
         self._pause_ms = _FIRST_PAUSE_MS
         self._heard = False
         self._backlog = False
@@ -90,14 +93,21 @@ class Link:
     def _read(self) -> bool:
         if self.paused or self._listener is None:
             return False
-        messages = self._sockets.receiver.receive(self._handle, TURN)
-        if messages:
-            self._heard = True
-            self.paused = not self._listener.on_messages(messages)
-        if self._backlog != (len(messages) == TURN):
-            self._backlog = not self._backlog
-            self._listener.on_backlog(self._backlog)
-        return self._backlog
+        try:
+            messages, has_more = self._sockets.receiver.receive(self._handle)
+            if messages:
+                self._heard = True
+                self.paused = not self._listener.on_messages(messages)
+        except BaseException:
+            # Messages may be lost, as when a connection drops, so the stream recovers in the same way.
+            self._listener.on_lost([], mixed=False)
+            if self.connected_at is not None:
+                self._listener.on_connected()
+            raise
+        if self._backlog != has_more:
+            self._backlog = has_more
+            self._listener.on_backlog(has_more)
+        return has_more
 
     def _open_socket(self, address: str) -> zmq.Socket[bytes]:
         socket = self._sockets.open(zmq.SUB, address, _QUEUE_LENGTH)
@@ -135,7 +145,7 @@ class Link:
             raise
 
     def _dial(self) -> None:
-        self._sockets.resolve(self.url, self.attempt, functools.partial(self._connect, self._epoch))
+        self._sockets.resolver.resolve(self.url, self.attempt, functools.partial(self._connect, self._epoch))
 
     def _connect(self, epoch: int, address: str | None) -> None:
         if epoch != self._epoch:
@@ -190,22 +200,26 @@ class Link:
             self._listener.on_connected()
 
     def _suspect(self) -> None:
+        """The heartbeats have stopped."""
         # News that comes this early is about the connection before.
         if self.connected_at is not None and time.monotonic() - self.connected_at > _SILENCE_GRACE_SECS:
             self._heard = False
             self._later(_SILENCE_GRACE_SECS, lambda: None if self._heard else self._hang_up())
 
     def _hang_up(self) -> None:
-        was_connected = self.connected_at is not None
-        unread = self._sockets.receiver.receive(self._handle, 2 * _QUEUE_LENGTH) if was_connected else []
+        unread: list[Message] = []
+        if self.connected_at is not None:
+            unread, _ = self._sockets.receiver.receive(self._handle, 2 * _QUEUE_LENGTH, _MOST_UNREAD_BYTES)
         reconnected = self._sockets.monitor.has_more_for(self._monitored_as)
-        self._lose(unread, mixed=reconnected)
-        if self.bind or reconnected:
-            self._sockets.loop.wake(self._descriptor)
-        else:
-            self._redial()
+        try:
+            self._lose(unread, mixed=reconnected)
+        finally:
+            if self.bind or reconnected:
+                self._sockets.loop.wake(self._descriptor)
+            else:
+                self._redial()
 
-    def _lose(self, unread: list[list[bytes]], *, mixed: bool = False) -> None:
+    def _lose(self, unread: list[Message], *, mixed: bool = False) -> None:
         if self.connected_at is None:
             return
         self.connected_at = None

@@ -1,6 +1,7 @@
 """The one thread that touches sockets, streams and the registry."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import logging
@@ -16,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvconductor.errors import UnavailableError
+from kvconductor.streams.transport.receive import Receiver
 
 _log = logging.getLogger(__name__)
 
@@ -26,16 +28,22 @@ type Reader = Callable[[], bool]
 _SHORTEST_ROUND_SECS = 0.0002
 # Waking up costs more than a small batch does, so batches that come closer together share a round.
 _GATHER_MS = 2
+# The core applies a round's bytes in one call, and the next round waits for it.
+_ROUND_BYTES = 2 << 20
+_PAUSE_AFTER_A_FAULT_SECS = 0.05
 
 
 class Loop:
-    """Gives readers turns, round robin. Only `call`, `post` and `stop` are for other threads.
+    """Works in rounds: readers take turns, timers fire, `end_round` is called, and then jobs run.
+
+    Only `call`, `post` and `stop` are for other threads.
 
     A ZMQ descriptor signals once, and any call on its socket can use that signal up. So a reader stays in
     the queue until it has found its socket empty, and whoever touches a socket wakes its reader.
     """
 
-    def __init__(self, end_round: Callable[[], None]) -> None:
+    def __init__(self, receiver: Receiver, end_round: Callable[[], None]) -> None:
+        self._receiver = receiver
         self._end_round = end_round
         self._epoll = select.epoll()
         self._readers: dict[int, Reader] = {}
@@ -111,6 +119,7 @@ class Loop:
                 self._round()
             except BaseException:  # a panic in the core is no Exception
                 _log.exception("the receiving thread met an unexpected fault, and goes on")
+                self.later(_PAUSE_AFTER_A_FAULT_SECS, lambda: None)  # a round that finishes this one's work
 
     def _round(self) -> None:
         seconds = self._round_length()
@@ -128,8 +137,11 @@ class Loop:
             self._run_job(*self._jobs.popleft())
 
     def _round_length(self) -> float:
-        """Beside a busy thread each round waits a switch interval for the GIL, and short ones would starve
-        the streams. So under a backlog a round lasts as long as the one before had to wait."""
+        """Under a backlog, a round lasts as long as the one before had to wait for its turn to run.
+
+        Beside a busy thread each round waits a switch interval for the GIL. Short ones would get too little
+        done between those waits.
+        """
         if not self._queue:
             self._waited_secs = None
             return _SHORTEST_ROUND_SECS
@@ -145,20 +157,33 @@ class Loop:
     def _give_turns(self, deadline: float) -> bool:
         """Says whether any reader had more than a turn's worth."""
         queue, readers, now = self._queue, self._readers, time.monotonic
+        receiver, enough_bytes = self._receiver, self._receiver.received_bytes + _ROUND_BYTES
         backlog = False
         while queue:
             descriptor, _ = queue.popitem(last=False)
-            if readers[descriptor]() and descriptor in readers:
+            try:
+                has_more = readers[descriptor]()
+            except BaseException:
+                # Its socket may not be empty, and then it would never signal again.
+                self.later(_PAUSE_AFTER_A_FAULT_SECS, functools.partial(self._wake_if_open, descriptor))
+                raise
+            if has_more and descriptor in readers:
                 queue[descriptor] = None
                 backlog = True
-            if now() > deadline:
+            if now() > deadline or receiver.received_bytes > enough_bytes:
                 break
         return backlog
 
+    def _wake_if_open(self, descriptor: int) -> None:
+        if descriptor in self._readers:
+            self.wake(descriptor)
+
     def _run_job[T](self, job: Callable[[], T], future: Future[T]) -> None:
         try:
-            result = job()
-            self._end_round()
+            try:
+                result = job()
+            finally:
+                self._end_round()
         except BaseException as error:
             future.set_exception(error)
         else:

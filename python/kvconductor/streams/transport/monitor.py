@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import zmq
 
 from kvconductor.streams.transport.loop import Loop
-from kvconductor.streams.transport.receive import Receiver, handle_of
+from kvconductor.streams.transport.receive import Message, Receiver, handle_of
 
 _EVENT = struct.Struct("=HI")
 
@@ -22,7 +23,8 @@ class News(NamedTuple):
 
 class Monitor:
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], loop: Loop, receiver: Receiver) -> None:
-        # inproc does not check socket types, so one ROUTER can stand in for a PAIR, and a descriptor, each.
+        # Each monitored socket expects a PAIR of its own, which would cost a descriptor. inproc does not
+        # check socket types, so one ROUTER serves them all.
         self._router = context.socket(zmq.ROUTER)
         self._router.rcvhwm = 0  # libzmq's only I/O thread would block on a full queue
         self._handle = handle_of(self._router)
@@ -31,7 +33,7 @@ class Monitor:
         self._receiver = receiver
         self._names = (b"%d" % number for number in itertools.count())
         self._listeners: dict[bytes, tuple[zmq.Socket[bytes], Callable[[News], None]]] = {}
-        self._unread: deque[list[bytes]] = deque()
+        self._unread: deque[Message] = deque()
         # Urgent, so that the end of a connection is known before what the next one brings is read.
         loop.add_reader(self._descriptor, self._read, urgent=True)
 
@@ -60,7 +62,8 @@ class Monitor:
         return any(sender == name for sender, *_ in self._unread)
 
     def _fetch(self) -> None:
-        self._unread.extend(self._receiver.receive(self._handle, limit=-1))
+        messages, _ = self._receiver.receive(self._handle, sys.maxsize, sys.maxsize)
+        self._unread.extend(messages)
 
     def _read(self) -> bool:
         self._fetch()

@@ -1,16 +1,20 @@
 """Receives from pyzmq's sockets without giving up the GIL.
 
 pyzmq releases it for every frame, and beside a busy Python thread getting it back takes a switch interval.
+`Socket.underlying` is pyzmq's documented way to hand a socket to ctypes.
 """
 
 import ctypes
+import inspect
 import mmap
 
 import zmq
-from zmq.backend.cython import _zmq
+import zmq.backend
 
-# Symbols resolve through pyzmq's extension to the libzmq that made the sockets. PyDLL keeps the GIL.
-_libzmq = ctypes.PyDLL(_zmq.__file__)
+type Message = list[bytes]  # its frames
+
+# Symbols resolve through pyzmq's extension module to the libzmq that made the sockets. PyDLL keeps the GIL.
+_libzmq = ctypes.PyDLL(inspect.getfile(zmq.backend.Socket))
 _DONTWAIT = int(zmq.DONTWAIT)
 _RCVMORE = int(zmq.RCVMORE)
 
@@ -24,6 +28,7 @@ class Receiver:
     """For one thread, which has blocked signals: an interrupted call would pass for an empty queue."""
 
     def __init__(self, max_frame_bytes: int) -> None:
+        self.received_bytes = 0
         # Only the pages that a frame has touched are resident.
         self._buffer = mmap.mmap(-1, max_frame_bytes, flags=mmap.MAP_PRIVATE)
         self._more = ctypes.c_int()
@@ -34,19 +39,27 @@ class Receiver:
             ctypes.byref(ctypes.c_size_t(ctypes.sizeof(self._more))),
         )
 
-    def receive(self, handle: object, limit: int) -> list[list[bytes]]:
-        """Each message's frames. Fewer than `limit` means that the descriptor will signal the next one."""
+    def receive(
+        self, handle: object, most: int = 32, most_bytes: int = 1 << 18
+    ) -> tuple[list[Message], bool]:
+        """Returns messages, and whether a limit was reached. If none was, the socket will signal the next.
+
+        The default limits are one socket's turn.
+        """
         receive, get_option = _libzmq.zmq_recv, _libzmq.zmq_getsockopt
         buffer, more = self._buffer, self._more
         address, capacity, more_address, more_size = self._arguments
         messages = []
         frames = []
+        taken = 0
         while (size := receive(handle, address, capacity, _DONTWAIT)) >= 0:
             frames.append(buffer[:size])
+            taken += size
             get_option(handle, _RCVMORE, more_address, more_size)
             if not more.value:
                 messages.append(frames)
-                if len(messages) == limit:
+                if len(messages) == most or taken >= most_bytes:
                     break
                 frames = []
-        return messages
+        self.received_bytes += taken
+        return messages, size >= 0

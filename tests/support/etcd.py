@@ -1,18 +1,20 @@
+"""An etcd of one member, as a real process."""
+
 import contextlib
 import shutil
 import subprocess
 
 import httpx
-import pytest
 
-from tests.support import free_port, wait_until
+from tests.support.server import free_port
+from tests.support.waiting import wait_until
 
 
 class EtcdServer:
     def __init__(self, directory, *flags, scheme="http", tls=True):
         self.url = f"{scheme}://127.0.0.1:{free_port()}"
         self.http = httpx.Client(base_url=self.url, verify=tls, trust_env=False)
-        self._directory = directory
+        self.directory = directory
         peers = f"http://127.0.0.1:{free_port()}"
         self._command = [
             *("etcd", "--data-dir", directory, "--initial-cluster", f"default={peers}"),
@@ -35,24 +37,4 @@ class EtcdServer:
         self.process.kill()
         self.process.wait()
         if lose_data:
-            shutil.rmtree(self._directory)
-
-
-@pytest.fixture
-def start_etcd(tmp_path):
-    if not shutil.which("etcd"):
-        pytest.skip("needs etcd: apt-get install etcd-server")
-    with contextlib.ExitStack() as stack:
-
-        def start(*flags, **options):
-            server = EtcdServer(tmp_path / "etcd", *flags, **options)
-            stack.callback(server.http.close)
-            stack.callback(server.kill)
-            return server
-
-        yield start
-
-
-@pytest.fixture
-def etcd(start_etcd):
-    return start_etcd()
+            shutil.rmtree(self.directory)
