@@ -142,7 +142,10 @@ def test_a_snapshot_with_unreadable_registrations_is_not_half_loaded(conductor, 
 def test_a_failed_save_keeps_the_last_snapshot(engine, tmp_path, caplog):
     before = (tmp_path / "snapshot.kvc").read_bytes()
     (tmp_path / "snapshot.unfinished").mkdir()
-    with pytest.raises(UnavailableError, match="cannot save a snapshot"), Conductor(state_dir=tmp_path) as conductor:
+    with (
+        pytest.raises(UnavailableError, match="cannot save a snapshot"),
+        Conductor(state_dir=tmp_path) as conductor,
+    ):
         conductor.unregister("w1")
     assert (tmp_path / "snapshot.kvc").read_bytes() == before
     assert "cannot save a snapshot" in caplog.text

@@ -202,7 +202,11 @@ def test_a_new_engine_that_is_first_heard_at_the_next_number_does_not_pass_for_t
     engine.wait_for_subscriber()
     engine.send(stored([9], X))
     settle(conductor, engine)
-    assert (matched(conductor, A + B), matched(conductor, X), stream_of(conductor)["complete"]) == (0, 4, False)
+    assert (matched(conductor, A + B), matched(conductor, X), stream_of(conductor)["complete"]) == (
+        0,
+        4,
+        False,
+    )
 
 
 def test_replayed_events_are_counted_apart_from_live_ones(conductor, publishers):

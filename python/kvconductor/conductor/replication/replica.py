@@ -149,7 +149,9 @@ class Replica:
         better = {url: offer for url, offer in self._peers().items() if offer.beats(own)}
         if better and time.monotonic() >= self._next_handover_at:
             self._next_handover_at = time.monotonic() + _HANDOVER_PAUSE_SECS
-            if max(offer.least_blocks for offer in better.values()) > self._blocks() and self._take_over(better):
+            if max(offer.least_blocks for offer in better.values()) > self._blocks() and self._take_over(
+                better
+            ):
                 self._next_handover_at = 0
 
     def _blocks(self) -> int:
