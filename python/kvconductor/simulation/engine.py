@@ -1,20 +1,17 @@
-"""A simulated worker: a queue, a prefix cache and the events that vLLM would publish about it."""
+"""A simulated worker: a queue, a prefix cache and the events that it publishes about that cache."""
 
-import itertools
+from bisect import bisect_left
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
-
 from kvconductor.coordinator import Lease
-from kvconductor.simulation.trace import BLOCK_TOKENS, Request
+from kvconductor.simulation.trace import Request
 
-# The index and the router see one token for every 32, which changes no ratio and keeps a run short.
-SCALE = 32
-SCALED_BLOCK = BLOCK_TOKENS // SCALE
-DECODE_SLOWDOWN = 0.02
+type Event = dict[str, Any]
+
+_DECODE_SLOWDOWN = 0.02
 
 
 @dataclass(frozen=True)
@@ -29,52 +26,72 @@ class EngineModel:
     prefill_rate: float = 10_000
     """Tokens a second."""
     decode_ms: float = 0
+    failing_workers: int = 0
+    """So many of the workers refuse every request at once."""
 
 
-def scaled_tokens(blocks: Sequence[int]) -> list[int]:
-    return list(itertools.chain.from_iterable([block] * SCALED_BLOCK for block in blocks))
+class Scale:
+    """The index and the router see about one token for every 32, which changes no ratio and saves time."""
+
+    def __init__(self, tokens_per_id: int) -> None:
+        self.tokens_per_id = tokens_per_id
+        self.block_size = -(-tokens_per_id // 32)
+
+    def tokens(self, blocks: Sequence[int]) -> list[int]:
+        tokens = [0] * (len(blocks) * self.block_size)
+        for offset in range(self.block_size):
+            tokens[offset :: self.block_size] = blocks
+        return tokens
+
+    def prompt(self, request: Request) -> list[int]:
+        length = -(-request.input_length * self.block_size // self.tokens_per_id)
+        return self.tokens([*request.hash_ids, 0])[:length]
 
 
-def cached_tokens(request: Request, cache: OrderedDict[int, None]) -> int:
+def _held_blocks(blocks: Sequence[int], cache: Container[int]) -> int:
+    """A cache has no holes, so the first missing block can be found by bisection."""
+    return bisect_left(blocks, True, key=lambda block: block not in cache)
+
+
+def cached_tokens(request: Request, cache: Container[int]) -> int:
     """Whole leading blocks, short of the last token, which an engine always computes."""
-    usable = request.hash_ids[: (request.input_length - 1) // BLOCK_TOKENS]
-    return BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(cache.__contains__, usable))
+    usable = (request.input_length - 1) // request.tokens_per_id
+    return request.tokens_per_id * min(usable, _held_blocks(request.whole_blocks, cache))
 
 
 class Engine:
-    def __init__(self, model: EngineModel, stream: int) -> None:
-        self.stream = stream
+    def __init__(self, model: EngineModel, scale: Scale) -> None:
         self.queue: deque[tuple[float, Request, Lease]] = deque()
         self.decoding = 0
         self.computed_tokens = 0
         self._model = model
+        self._scale = scale
         self._cache: OrderedDict[int, None] = OrderedDict()
 
-    def prefill(self, request: Request) -> tuple[int, float, bytes]:
-        """Returns the cached tokens, the seconds that the rest takes, and the batch of events."""
-        cached = cached_tokens(request, self._cache)
-        self.computed_tokens += request.input_length - cached
-        seconds = (request.input_length - cached) / self._model.prefill_rate
-        events = self._store(request.hash_ids[: request.input_length // BLOCK_TOKENS])
-        return cached, seconds * (1 + DECODE_SLOWDOWN * self.decoding), msgpack.packb([0.0, events, 0])
+    def prefill(self, request: Request) -> tuple[float, list[Event]]:
+        """Returns the seconds that it takes, and the events."""
+        computed = request.input_length - cached_tokens(request, self._cache)
+        self.computed_tokens += computed
+        seconds = computed / self._model.prefill_rate * (1 + _DECODE_SLOWDOWN * self.decoding)
+        return seconds, self._store(request.whole_blocks)
 
-    def _store(self, blocks: list[int]) -> list[dict[str, Any]]:
-        events: list[dict[str, Any]] = []
-        if new := [block for block in blocks if block not in self._cache]:
+    def _store(self, blocks: list[int]) -> list[Event]:
+        events: list[Event] = []
+        held = _held_blocks(blocks, self._cache)
+        if new := blocks[held:]:
             events.append(
                 {
-                    "type": "BlockStored",
+                    "type": "stored",
                     "block_hashes": new,
-                    "parent_block_hash": blocks[-len(new) - 1] if len(new) < len(blocks) else None,
-                    "token_ids": scaled_tokens(new),
-                    "block_size": SCALED_BLOCK,
+                    "parent_hash": blocks[held - 1] if held else None,
+                    "token_ids": self._scale.tokens(new),
+                    "block_size": self._scale.block_size,
                 }
             )
         # Last block first, so that a prompt is evicted from its end and the cache never has a hole.
-        for block in reversed(blocks):
-            self._cache[block] = None
-            self._cache.move_to_end(block)
-        surplus = len(self._cache) - self._model.cache_tokens // BLOCK_TOKENS
+        self._cache.update(dict.fromkeys(reversed(new)))
+        deque(map(self._cache.move_to_end, reversed(blocks[:held])), maxlen=0)
+        surplus = len(self._cache) - self._model.cache_tokens // self._scale.tokens_per_id
         if evicted := [self._cache.popitem(last=False)[0] for _ in range(surplus)]:
-            events.append({"type": "BlockRemoved", "block_hashes": evicted})
+            events.append({"type": "removed", "block_hashes": evicted})
         return events
