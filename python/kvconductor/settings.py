@@ -18,7 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from kvconductor._common.registration import Offload, Registration, url_host
+from kvconductor._common.registration import Offload, Registration
+from kvconductor._common.urls import url_host
 from kvconductor._core import INDEX_DEFAULTS
 from kvconductor.errors import InvalidInputError, describe_faults
 
@@ -111,7 +112,9 @@ class Settings(BaseModel):
     )
     max_pool_blocks: _Limit = _of_index("max_pool_blocks", "Most pool blocks a model; the oldest go first.")
 
-    state_dir: Path | None = Field(default=None, description="Directory for snapshots; turns them on.")
+    state_dir: Path | None = Field(
+        default=None, description="Directory for snapshots and the journal; turns them on."
+    )
     snapshot_interval_secs: _Seconds = Field(default=60, gt=0, description="Time between snapshots.")
 
     etcd: str | None = Field(
@@ -125,7 +128,10 @@ class Settings(BaseModel):
     etcd_ca_certs: FilePath | None = Field(
         default=None, description="Authorities that sign etcd's certificate."
     )
-    etcd_certfile: FilePath | None = Field(default=None, description="Client certificate for etcd.")
+    etcd_certfile: FilePath | None = Field(
+        default=None,
+        description="Client certificate for etcd; under its authentication, one with no Common Name.",
+    )
     etcd_keyfile: FilePath | None = Field(default=None, description="Private key of the client certificate.")
     advertise_url: str | None = Field(
         default=None, description="Where other replicas reach this one; by default its own address and port."
