@@ -10,4 +10,4 @@ class Prompt:
     token_ids: memoryview = field(repr=False)  # of unsigned 32-bit integers
     lora_name: str | None = None
     cache_salt: str | None = field(default=None, repr=False)
-    partial: bool = False  # the engine's prompt goes on after these tokens, with a picture or a sound
+    partial: bool = False  # the request goes on after these tokens: with a picture, or with more prompts

@@ -5,6 +5,7 @@ mod errors;
 mod index;
 mod integers;
 mod matches;
+mod render;
 mod routing;
 
 use pyo3::prelude::*;
@@ -27,7 +28,9 @@ mod core_module {
     #[pymodule_export]
     use crate::matches::{Match, Matches, decode_matches};
     #[pymodule_export]
-    use crate::routing::{Candidates, Load, Rule};
+    use crate::render::{LocalRenderer, Request};
+    #[pymodule_export]
+    use crate::routing::{Candidates, Formula, Load};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
