@@ -4,7 +4,16 @@ from tests.support.events import A, B, C, D, X, cleared, pool_event, removed, st
 from tests.support.publisher import Publisher
 from tests.support.recordings import frames_of, read_recording
 from tests.support.server import Server, free_port, serve
-from tests.support.waiting import follow, matched, settle, stream_of, wait_for_stream, wait_until
+from tests.support.waiting import (
+    follow,
+    listed,
+    matched,
+    register,
+    settle,
+    stream_of,
+    wait_for_stream,
+    wait_until,
+)
 
 __all__ = [
     "A",
@@ -18,9 +27,11 @@ __all__ = [
     "follow",
     "frames_of",
     "free_port",
+    "listed",
     "matched",
     "pool_event",
     "read_recording",
+    "register",
     "removed",
     "serve",
     "settle",

@@ -1,5 +1,6 @@
 """An etcd of one member, as a real process."""
 
+import base64
 import contextlib
 import shutil
 import subprocess
@@ -32,6 +33,16 @@ class EtcdServer:
                 return self.http.get("/health").is_success
 
         wait_until(healthy)
+
+    def values_under(self, folder):
+        keys = {"key": f"/kvconductor/{folder}", "range_end": f"/kvconductor/{folder[:-1]}0"}
+        request = {name: base64.b64encode(key.encode()).decode() for name, key in keys.items()}
+        entries = self.http.post("/v3/kv/range", json=request).json().get("kvs", ())
+        return {base64.b64decode(entry["value"]).decode() for entry in entries}
+
+    def announced(self):
+        """The URLs of the replicas that are ready."""
+        return self.values_under("replicas/")
 
     def kill(self, *, lose_data=False):
         self.process.kill()

@@ -14,6 +14,7 @@ class Relay:
         self._sockets = [self._listener]
         self._flowing = threading.Event()
         self._flowing.set()
+        self._frozen = None  # the sockets, or None for all
         self.url = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -27,7 +28,8 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
 
-    def freeze(self):
+    def freeze(self, *, only_those_connected=False):
+        self._frozen = self._sockets.copy() if only_those_connected else None
         self._flowing.clear()
 
     def thaw(self):
@@ -41,10 +43,14 @@ class Relay:
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
+    def _wait(self, source):
+        if self._frozen is None or source in self._frozen:
+            self._flowing.wait()
+
     def _copy(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
-                self._flowing.wait()
+                self._wait(source)
                 sink.sendall(data)
-            self._flowing.wait()
+            self._wait(source)
             sink.shutdown(socket.SHUT_WR)

@@ -41,6 +41,14 @@ def follow(conductor, publisher, instance_id="w1", *, model="m", block_size=4, *
     publisher.wait_for_subscriber()
 
 
+def register(conductor, instance_id, **options):
+    conductor.register(instance_id, **{"model": "m", "block_size": 4} | options)
+
+
+def listed(conductor):
+    return sorted(worker["instance_id"] for worker in conductor.workers()["workers"])
+
+
 def matched(conductor, tokens, instance_id="w1", dp_rank=0, *, model="m", **options):
     """One worker's matched tokens, or 0."""
     match = conductor.query(model, tokens, **options).get((instance_id, dp_rank))

@@ -1,6 +1,5 @@
 """Several conductors on a real etcd."""
 
-import base64
 import contextlib
 import json
 import random
@@ -13,35 +12,22 @@ import pytest
 
 from kvconductor import Client, Conductor, InvalidInputError, UnavailableError, UnknownInstanceError
 from tests.chaos.engine import PROMPTS, Engine, tokens_of
-from tests.support import A, B, follow, free_port, matched, serve, settle, stored, wait_until
+from tests.support import (
+    A,
+    B,
+    follow,
+    free_port,
+    listed,
+    matched,
+    register,
+    serve,
+    settle,
+    stored,
+    wait_until,
+)
 from tests.support.tls import make_certificate
 
 TOKEN = "replicas-secret"
-
-
-def listed(conductor):
-    return sorted(worker["instance_id"] for worker in conductor.workers()["workers"])
-
-
-def register(conductor, instance_id, **fields):
-    conductor.register(instance_id, model="m", block_size=4, **fields)
-
-
-def announced(etcd):
-    keys = {"key": b"/kvconductor/replicas/", "range_end": b"/kvconductor/replicas0"}
-    reply = etcd.http.post(
-        "/v3/kv/range", json={name: base64.b64encode(key).decode() for name, key in keys.items()}
-    )
-    return {base64.b64decode(entry["value"]).decode() for entry in reply.json().get("kvs", ())}
-
-
-@pytest.fixture
-def replica(etcd):
-    """Makes embedded replicas. They serve no snapshots, so each has a port of its own that is closed."""
-    with contextlib.ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(
-            Conductor(**{"etcd": etcd.url, "port": free_port()} | settings)
-        )
 
 
 def test_a_change_at_any_replica_reaches_all(replica, publishers):
@@ -58,6 +44,53 @@ def test_a_change_at_any_replica_reaches_all(replica, publishers):
     wait_until(lambda: listed(first) == listed(second) == [])
     with pytest.raises(UnknownInstanceError):
         first.unregister("w2")
+
+
+def test_an_unregistration_takes_the_blocks_from_every_replica(replica):
+    first, second = replica(), replica()
+    register(first, "w1")
+    for each in (first, second):
+        each.apply_events("w1", [stored([1], A)])  # sooner than the second would have heard of it
+        each.apply_events("implicit", [stored([1], A)], model="m")
+    first.unregister("implicit")
+    first.unregister("w1")
+    register(first, "w1")
+    wait_until(lambda: listed(second) == ["w1"] and not second.query("m", A))
+
+
+def test_a_replica_that_was_down_does_not_bring_a_worker_back(replica, tmp_path):
+    first = replica()
+    with replica(state_dir=tmp_path / "state") as second:
+        register(second, "w1")
+    first.unregister("w1")
+    assert listed(replica(state_dir=tmp_path / "state")) == listed(first) == []
+
+
+def test_a_worker_beyond_one_replicas_limit_is_shown_there_and_stays_in_etcd(replica):
+    first, small = replica(), replica(max_streams=1)
+    register(first, "w1")
+    register(first, "w2")
+    assert [each["instance_id"] for each in wait_until(lambda: small.health()["unstarted"])] == ["w2"]
+    first.unregister("w1")
+    wait_until(lambda: listed(small) == ["w2"])
+
+
+def test_a_change_whose_reply_is_lost_says_that_it_may_apply(replica, monkeypatch):
+    conductor = replica()
+    register(conductor, "w1")
+    client = conductor._replica._etcd.client
+    post = client._post
+
+    def time_out_after_a_removal(url, route, request):
+        reply = post(url, route, request)
+        if "compare" in request:
+            raise TimeoutError
+        return reply
+
+    monkeypatch.setattr(client, "_post", time_out_after_a_removal)
+    with pytest.raises(UnavailableError, match="may yet apply"):
+        conductor.unregister("w1")
+    wait_until(lambda: listed(conductor) == [])
 
 
 def test_groups_with_other_prefixes_are_apart_and_configured_pools_are_shared(replica):
@@ -98,7 +131,7 @@ def test_an_outage_of_etcd_is_a_finding_and_a_metric_while_it_lasts(etcd):
         def signs():
             findings = [finding["code"] for finding in client.status()["findings"]]
             metrics = httpx.get(f"{server.url}/metrics", trust_env=False).text
-            return findings, "kv_conductor_etcd_away 1.0" in metrics
+            return findings, "\nkv_conductor_etcd_away 1" in metrics
 
         assert signs() == ([], False)
         etcd.kill()
@@ -146,15 +179,19 @@ def test_without_etcd_a_replica_is_ready_only_if_it_has_saved_state(etcd, replic
 
 def test_the_next_etcd_server_is_asked_and_a_closed_replica_withdraws(etcd, replica):
     with replica(etcd=f"http://127.0.0.1:{free_port()}, {etcd.url}") as conductor:
-        assert announced(etcd) == {f"http://127.0.0.1:{conductor.settings.port}"}
-    assert announced(etcd) == set()
+        assert etcd.announced() == {f"http://127.0.0.1:{conductor.settings.port}"}
+    assert etcd.announced() == set()
 
 
 def test_tls_and_credentials(start_etcd, tmp_path):
     certificate, key = make_certificate(tmp_path)
+    (tmp_path / "named").mkdir()
+    named, named_key = make_certificate(tmp_path / "named", subject="/CN=root")
+    trusted = tmp_path / "trusted.pem"
+    trusted.write_text(certificate.read_text() + named.read_text())
     tls = ssl.create_default_context(cafile=certificate)
     tls.load_cert_chain(certificate, key)
-    flags = ("--cert-file", certificate, "--key-file", key, "--trusted-ca-file", certificate)
+    flags = ("--cert-file", certificate, "--key-file", key, "--trusted-ca-file", trusted)
     etcd = start_etcd(*flags, "--client-cert-auth", "--bcrypt-cost", "4", scheme="https", tls=tls)
     etcd.http.post("/v3/auth/user/add", json={"name": "root", "password": "open"}).raise_for_status()
     etcd.http.post("/v3/auth/user/grant", json={"user": "root", "role": "root"}).raise_for_status()
@@ -165,6 +202,11 @@ def test_tls_and_credentials(start_etcd, tmp_path):
     for wrong in ({"etcd_password": "shut"}, {"etcd_ca_certs": None}):
         with Conductor(**settings | wrong) as conductor, pytest.raises(UnavailableError, match="etcd"):
             register(conductor, "w1")
+    with (
+        Conductor(**settings | {"etcd_certfile": named, "etcd_keyfile": named_key}) as conductor,
+        pytest.raises(UnavailableError, match="must have no Common Name"),
+    ):
+        register(conductor, "w1")
     with Conductor(**settings) as conductor:
         register(conductor, "w1")
         etcd.kill()  # which voids the token
@@ -228,7 +270,7 @@ def test_killing_any_replica_or_etcd_fails_no_query_and_all_end_up_alike(etcd, p
         idle.send(stored([1, 2], A + B))
         for client in clients:
             settle(client, idle)
-        wait_until(lambda: len(announced(etcd)) == 3)
+        wait_until(lambda: len(etcd.announced()) == 3)
 
         with load:
             for server in servers:

@@ -55,7 +55,7 @@ def _wait_until_caught_up(peer: _Peer, registry: Registry) -> float:
     while True:
         looked_at, needed = time.monotonic(), registry.needed_positions()
         reached, is_behind = {}, False
-        for stream in peer.get("/streams").json()["streams"]:
+        for stream in peer.get("/streams", _FROZEN_SECS).json()["streams"]:
             name = stream["instance_id"], stream["dp_rank"], stream["endpoint"]
             if name not in needed or stream["state"] not in ("live", "replaying"):
                 continue
@@ -80,7 +80,7 @@ class _Peer:
         self.url = url
         self._settings = settings
 
-    def get(self, route: str, timeout: float = _FROZEN_SECS) -> requests.Response:
+    def get(self, route: str, timeout: float) -> requests.Response:
         token = self._settings.token
         headers = {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
         with direct_session(self._settings.ssl_ca_certs) as session:
@@ -103,5 +103,5 @@ class _Peer:
         while not wait([download], timeout=0.5).done:
             if time.monotonic() > deadline:
                 raise requests.Timeout(f"the download took over {_DOWNLOAD_SECS} s")
-            self.get("/health")
+            self.get("/health", _FROZEN_SECS)
         return download.result()

@@ -206,10 +206,11 @@ class Replica:
 
     def _follow(self) -> None:
         self._is_behind |= self._etcd.refresh()
+        if self._etcd_has_lost_data():
+            self._is_behind = True
+            self._refill()
         if not self._is_behind:
             return
-        if self._etcd_has_lost_data():
-            self._refill()
         etcd, stamps, own = self._etcd, self._state.stamps, self._registry.registrations()
         # A worker that was unregistered and registered again since the last look loses its blocks too.
         removals = {key: each for key, each in etcd.removals.items() if each.stamp > stamps.of(key)}
