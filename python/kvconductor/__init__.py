@@ -28,6 +28,7 @@ __all__ = [
     "NotRenderableError",
     "Prompt",
     "Registration",
+    "Renderer",
     "Router",
     "Settings",
     "UnavailableError",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from kvconductor.conductor import Conductor
     from kvconductor.config import ConductorConfig, migrate
     from kvconductor.coordinator import AsyncRouter, FleetRegistrar, Instance, Router
+    from kvconductor.rendering import Renderer
     from kvconductor.settings import Settings
 else:
     # Imported on first use, so that a process pays only for the part that it needs.
@@ -56,6 +58,7 @@ else:
         "Conductor": "conductor",
         "Prompt": "_common.prompt",
         "Registration": "_common.registration",
+        "Renderer": "rendering",
         "Settings": "settings",
     }
 

@@ -13,8 +13,10 @@ __all__ = [
     "InvalidInputError",
     "LimitExceededError",
     "Load",
+    "LocalRenderer",
     "Match",
     "Matches",
+    "Request",
     "SnapshotError",
     "UnknownModelError",
     "__version__",
@@ -320,3 +322,44 @@ class Index:
 
         Returns the attachment, and whether the blocks were kept. Those of another `identity_mode` are not.
         """
+
+@final
+class Request:
+    """The body of a request to an engine, parsed once. Any `Renderer` takes it in place of the body."""
+
+    def __new__(cls, body: bytes | bytearray | str | dict[str, Any]) -> Self: ...
+    @property
+    def body(self) -> Any:
+        """What it was made from."""
+    @property
+    def model(self) -> str | None: ...
+    @property
+    def stream(self) -> bool: ...
+    @property
+    def previous_response_id(self) -> str | None: ...
+    @property
+    def include_usage(self) -> bool:
+        """`stream_options.include_usage`."""
+    @property
+    def has_media(self) -> bool:
+        """Whether it holds a picture, a sound, a video, a file or an embedding."""
+    @property
+    def cache_salt(self) -> str | None: ...
+    @property
+    def lora_path(self) -> str | None: ...
+    @property
+    def extra_key(self) -> str | None: ...
+
+@final
+class LocalRenderer:
+    """What `Renderer` does without an engine. `options` are the fields of the Rust crate's `Options`."""
+
+    def __new__(cls, tokenizer_json: str, options: dict[str, Any]) -> Self: ...
+    def render(self, request: Request, route: str, now: int, max_model_len: int | None) -> tuple[bytes, bool]:
+        """The ids as 32-bit words, and whether the request goes on after them."""
+    def text(self, request: Request, route: str, now: int) -> str | None: ...
+    def spell(self, token_id: int) -> str | None: ...
+    def cache_stats(self) -> tuple[int, int, int]:
+        """Bytes held, bytes of text that were found, and bytes of text that were not."""
+    @property
+    def template_problem(self) -> str | None: ...
