@@ -67,13 +67,12 @@ fn from_buffer<E: Element, T>(
 /// Borrows each item and makes no object, since this loop is most of a query's time.
 fn from_list<T: Copy>(field: &str, list: &Bound<PyList>, convert: impl Fn(u64) -> T) -> PyResult<Vec<T>> {
     let mut values = vec![convert(0); list.len()];
-    let int_type = &raw mut ffi::PyLong_Type;
     for (index, value) in values.iter_mut().enumerate() {
-        // SAFETY: the GIL is held, the index is checked by the call, and no Python code runs while an
-        // exact `int` is borrowed.
+        // SAFETY: the GIL is held, and the index is checked by the call. `PyLong_AsSsize_t` refuses anything
+        // but an `int` without calling `__index__`, so no Python code runs while the item is borrowed.
         let small = unsafe {
             let item = ffi::PyList_GetItem(list.as_ptr(), index.cast_signed());
-            if !item.is_null() && ffi::Py_TYPE(item) == int_type { ffi::PyLong_AsSsize_t(item) } else { -1 }
+            if item.is_null() { -1 } else { ffi::PyLong_AsSsize_t(item) }
         };
         *value = convert(if small == -1 { unusual_item(field, list, index)? } else { small as u64 });
     }
