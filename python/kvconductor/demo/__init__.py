@@ -1,1 +1,1 @@
-"""The real server, fed over real ZMQ sockets by simulated engines."""
+"""The real gateway in front of simulated engines, which the tests and the benchmarks use too."""
