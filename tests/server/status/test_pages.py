@@ -1,10 +1,13 @@
 """The pages in a real browser."""
 
+import contextlib
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from kvconductor.demo.model import write_model
+from tests.gateway.harness import Lab, chat, topic
 from tests.support import A
 
 CHROMIUM = shutil.which("chromium")
@@ -18,18 +21,25 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
-@pytest.fixture
-def page(browser, fleet):
-    """The status page, before the token is given. It must raise no error and ask nobody else for anything."""
+@contextlib.contextmanager
+def opened(browser, url):
+    """The page must raise no error, and must ask no other server for anything."""
     with browser.new_context() as context:
         page, problems = context.new_page(), []
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.on("console", lambda line: "Failed to load resource" in line.text or problems.append(line.text))
-        page.on("request", lambda each: each.url.startswith(fleet.server.url) or problems.append(each.url))
-        page.goto(fleet.server.url)
+        page.on("request", lambda each: each.url.startswith(url) or problems.append(each.url))
+        page.goto(url)
         yield page
     assert problems == []
+
+
+@pytest.fixture
+def page(browser, fleet):
+    """The status page, before the token is given."""
+    with opened(browser, fleet.server.url) as page:
+        yield page
 
 
 def log_in(page, token):
@@ -75,6 +85,30 @@ def test_a_large_fleet_is_cut_short_and_can_be_searched(page, fleet):
     expect(rows).to_have_count(500)
     page.get_by_label("Filter workers").fill("w49")
     expect(rows).to_have_count(10)
+
+
+def test_a_gateways_page_shows_each_workers_requests_and_hits(browser, tmp_path):
+    write_model(tmp_path)
+    name = "<img src=x onerror=alert(1)>"
+    with Lab(tmp_path) as lab:
+        engine = lab.engine(model=name, cache_blocks=100)
+        gateway = lab.gateway(engine)
+        body = chat(topic(), model=name, stream=True, stream_options={"include_usage": True})
+        for _ in range(2):
+            gateway.post(body)
+        with opened(browser, gateway.status_url) as page:
+            cells = page.locator("#relayed tbody td")
+            expect(cells).to_contain_text(
+                [engine.name, name, "up", "followed", "0", "2", "0", "50%", "50%", "26%"]
+            )
+            expect(page.locator(".tiles .card", has_text="Engines up")).to_contain_text("1of 1")
+            for title in ("Cached tokens", "Time to first token"):
+                page.wait_for_selector(f"svg[aria-label='{title}'] path[d^='M']", state="attached")
+            assert page.locator("img").count() == 0
+
+            engine.kill()
+            expect(page.locator("#findings")).to_contain_text("An engine does not answer")
+            expect(cells.nth(2)).to_have_text("down")
 
 
 def test_the_api_page_keeps_the_token_and_shows_routes_and_fields(page, fleet):
