@@ -5,6 +5,7 @@ import typer
 from kvconductor.cli import config
 from kvconductor.cli.common import Version
 from kvconductor.cli.demo import demo
+from kvconductor.cli.gateway import gateway
 from kvconductor.cli.render import render
 from kvconductor.cli.serve import serve
 from kvconductor.cli.simulate import simulate
@@ -14,7 +15,7 @@ from kvconductor.cli.status import status
 def main() -> None:
     app = _new_app()
     app.callback()(_overview)
-    for command in (serve, demo, status, render, simulate):
+    for command in (gateway, serve, demo, status, render, simulate):
         app.command()(command)
     app.add_typer(config.app, name="config")
     app(prog_name="kvconductor")
