@@ -41,6 +41,8 @@ def refusal(reply):
             "medium_endpoints",
         ),
         ("/register", registration("w" * 1025), 413, "max_name_bytes"),
+        ("/register", registration("w2", note=[{}] * 50_000), 413, "larger than a registration"),
+        ("/unregister", registration(note=[{}] * 50_000), 413, "larger than a registration"),
         ("/unregister", {"dp_rank": 0}, 422, "instance_id"),
         ("/unregister", {"instance_id": "w1"}, 422, "dp_rank"),
         ("/unregister", registration("nobody"), 404, "nobody"),
