@@ -49,8 +49,9 @@ def test_pipelined_requests_are_answered_in_order_and_see_each_other(connection)
     assert matched(connection) == 4
 
 
-def test_a_long_body_ends_exactly_where_the_next_request_begins(connection):
-    long = request(query(A + B + LONG_TAIL))
+@pytest.mark.parametrize("frame", [request, chunked])
+def test_a_long_body_ends_exactly_where_the_next_request_begins(connection, frame):
+    long = frame(query(A + B + LONG_TAIL))
     connection.send(long + long + request(query(A)) + head(line="GET /health HTTP/1.1"))
     assert [matched(connection) for _ in range(3)] == [8, 8, 4]
     assert connection.reply() == (200, b"OK")
@@ -180,3 +181,10 @@ def test_a_client_that_closes_its_sending_side_gets_every_reply(connection, coun
         assert matched(connection) == 4
         assert connection.reply() == (200, {"status": "ok", "events_applied": 1})
     assert connection.is_closed_by_server()
+
+
+def test_a_body_of_one_byte_chunks_from_a_client_that_closes_its_sending_side(connection):
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in json.dumps(query(A + B + X * 5000)).encode())
+    connection.send(head("Transfer-Encoding: chunked") + chunks + b"0\r\n\r\n")
+    connection.socket.shutdown(socket.SHUT_WR)
+    assert matched(connection) == 8

@@ -42,6 +42,7 @@ class State(enum.Enum):
 
 
 _BEFORE_BODY = (State.IDLE, State.NEW, State.HEAD)
+_READING = (*_BEFORE_BODY, State.BODY)
 _OWED_A_REPLY = (State.NEW, State.HEAD, State.BODY)
 
 
@@ -54,7 +55,7 @@ class Connection(asyncio.Protocol):
         self._server = server
         self.state = State.NEW
         self.since = time.monotonic()
-        self._unread = b""  # an unfinished head, or requests that wait for their turn
+        self._unread = b""  # an unfinished head, or what waits for its turn
         self._incoming: tuple[Head, Body] | None = None  # in the state BODY
         self._cycle: RequestResponseCycle | None = None  # in the state ANSWERING
         self._request_bytes = 0  # of the request in either of those states
@@ -228,14 +229,14 @@ class Connection(asyncio.Protocol):
         if not self._unread or self._transport.is_closing():
             return
         if self.state is not State.HEAD:
-            # The client pipelines. Every other connection gets a turn before its next request does.
+            # More has come than one turn may read. Every other connection gets a turn first.
             self._transport.pause_reading()
-            if self.state is State.IDLE:
+            if self.state in _READING:
                 asyncio.get_running_loop().call_soon(self._take_turn)
         self._update_budget()
 
     def _take_turn(self) -> None:
-        if self.state in _BEFORE_BODY and not self._transport.is_closing():
+        if self.state in _READING and not self._transport.is_closing():
             self._transport.resume_reading()
             self._read_request()
 

@@ -10,6 +10,8 @@ _PARSER_ERRORS = (httptools.HttpParserError, httptools.HttpParserInvalidURLError
 _CHECKED_BEGINNING_BYTES = 1024
 # A chunked body ends with an empty line. The line before may have ended in the previous read.
 _EMPTY_LINE = re.compile(rb"\A\r?\n|\n\r\n")
+# Each chunk costs a call, and a client may make them one byte long.
+_CHUNKED_BYTES_A_TURN = 16 << 10
 _LARGEST_SPARE_BYTES = 16 << 20
 # One buffer is kept for the next long body: fresh memory costs more in page faults than a query's tokens do.
 _spare_buffers: list[bytearray] = []
@@ -116,8 +118,9 @@ class ChunkedBody(Body):
         self._parser.feed_data(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
 
     def feed(self, data: bytes) -> bytes:
+        """Returns what it has not read, which may be more of the body."""
         # The parser cannot say where a request ended, so it gets no more than one possible end at a time.
-        rest = memoryview(data)
+        rest = memoryview(data)[:_CHUNKED_BYTES_A_TURN]
         while rest and not self.is_whole:
             end = found.end() if (found := _EMPTY_LINE.search(rest)) else len(rest)
             try:
@@ -125,7 +128,7 @@ class ChunkedBody(Body):
             except _PARSER_ERRORS:
                 raise _not_http() from None
             rest = rest[end:]
-        return bytes(rest)
+        return bytes(rest) + data[_CHUNKED_BYTES_A_TURN:]
 
     def on_body(self, data: bytes) -> None:
         self._append(data)
