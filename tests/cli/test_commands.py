@@ -39,7 +39,7 @@ def test_every_setting_is_a_flag():
     }
 
 
-def test_upstreams_command_line_starts_the_server():
+def test_mindie_motors_command_line_starts_the_server():
     port = free_port()
     flags = f"--host 127.0.0.1 -p {port} --maintenance-interval-secs 0 --identity-mode legacy"
     with subprocess.Popen(

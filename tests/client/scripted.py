@@ -32,6 +32,7 @@ class ScriptedServer(socketserver.ThreadingTCPServer):
         self.script = list(script)
         self.requests = []  # (request line, headers, body)
         self.connections = 0
+        self.probe_reply = BROKEN  # for an open breaker's probes, which are no part of the script
         threading.Thread(target=self.serve_forever, args=(0.005,)).start()
 
     def __exit__(self, *_):
@@ -45,6 +46,9 @@ class _Handler(socketserver.StreamRequestHandler):
         server.connections += 1
         while line := self.rfile.readline():
             headers = parse_headers(self.rfile)
+            if line.startswith(b"GET /worker_states?model= "):
+                self.wfile.write(server.probe_reply)
+                continue
             server.requests.append(
                 (line.decode().strip(), headers, self.rfile.read(int(headers["content-length"])))
             )

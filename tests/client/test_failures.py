@@ -4,12 +4,21 @@ import asyncio
 import contextlib
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvconductor import AsyncClient, Client, InvalidInputError, UnavailableError, UnknownModelError
+from kvconductor import (
+    AsyncClient,
+    Client,
+    InvalidInputError,
+    UnavailableError,
+    UnknownInstanceError,
+    UnknownModelError,
+)
 from tests.client.scripted import BROKEN, HANG_UP, NO_MATCH, NO_MODEL, OK, SILENCE, reply
-from tests.support import A, wait_until
+from tests.support import A, serve, wait_until
 
 FAULTS = {
     "500": BROKEN,
@@ -98,6 +107,85 @@ def test_the_breaker_tries_again_after_its_pause(connect, scripted):
     wait_until(lambda: outcomes(client, 1) == [{}])
     assert outcomes(client, 2) == [{}] * 2
     assert len(server.requests) == 5
+
+
+def test_a_probe_ends_the_pause_and_both_ends_are_logged(connect, scripted, caplog):
+    server = scripted(BROKEN, BROKEN, BROKEN, NO_MATCH)
+    client = connect(server.url, breaker_pause_secs=3600)
+    assert outcomes(client, 4) == [UnavailableError] * 4
+    server.probe_reply = OK
+    wait_until(lambda: outcomes(client, 1) == [{}])
+    assert len(server.requests) == 4
+    assert caplog.messages == [
+        f"{server.url}: status 500: broken; it gets no queries until it answers again",
+        f"{server.url} answers queries again",
+    ]
+
+
+def test_a_restarted_server_is_asked_again_without_a_query_to_find_out(connect):
+    with serve() as server:
+        client = connect(server.url, breaker_pause_secs=3600)
+        assert outcomes(client, 1) == [UnknownModelError]
+    assert outcomes(client, 4) == [UnavailableError] * 4
+    with serve(port=server.port):
+        wait_until(lambda: outcomes(client, 1) == [UnknownModelError])
+
+
+def test_closing_a_client_ends_its_probes(dead_url):
+    before = set(threading.enumerate())
+    with Client(dead_url, breaker_failures=1, breaker_pause_secs=3600) as client:
+        outcomes(client, 1)
+        (prober,) = set(threading.enumerate()) - before
+    wait_until(lambda: not prober.is_alive())
+
+
+@pytest.mark.parametrize(
+    ("fault", "may_apply"),
+    [
+        (reply(503, {"error": "etcd did not answer; the change may have been made"}), True),
+        (HANG_UP, True),
+        (SILENCE, True),
+        (FAULTS["proxy"], True),
+        (reply(503, {"error": "etcd is away"}), False),
+        (FAULTS["401"], False),
+    ],
+    ids=["late-etcd", "hang-up", "silence", "proxy", "no-etcd", "401"],
+)
+def test_a_change_that_may_yet_apply_says_so(connect, scripted, dead_url, fault, may_apply):
+    first, unknown = scripted(fault), scripted(reply(404, {"error": "instance w1 not found"}))
+    timeout = 0.5 if fault is SILENCE else 20
+    with pytest.raises(UnavailableError) as raised:
+        connect([first.url, dead_url], timeout=timeout).unregister("w1")
+    assert ("may yet apply" in str(raised.value)) == may_apply
+    # The next replica may not know the worker because the first has removed it.
+    with pytest.raises(UnavailableError if may_apply else UnknownInstanceError):
+        connect([first.url, unknown.url], timeout=timeout).unregister("w1")
+
+
+def test_a_burst_shares_a_few_connections(scripted):
+    threads, tasks = scripted(NO_MATCH), scripted(NO_MATCH)
+    with Client(threads.url, max_connections=3, query_timeout=60) as client, ThreadPoolExecutor(20) as pool:
+        assert list(pool.map(lambda _: outcomes(client, 10), range(20))) == [[{}] * 10] * 20
+
+    async def burst():
+        async with AsyncClient(tasks.url, max_connections=3, query_timeout=60) as client:
+            return await asyncio.gather(*(client.query("m", A) for _ in range(1200)))
+
+    assert not any(asyncio.run(burst()))
+    assert (threads.connections <= 3, tasks.connections) == (True, 3)
+
+
+def test_slow_changes_leave_connections_for_queries(scripted):
+    server = scripted(SILENCE, NO_MATCH)
+
+    async def ask_meanwhile():
+        async with AsyncClient(server.url, max_connections=1) as client:
+            change = asyncio.create_task(client.unregister("w1"))
+            await asyncio.to_thread(wait_until, lambda: server.requests)
+            assert not await client.query("m", A)
+            assert change.cancel()
+
+    asyncio.run(ask_meanwhile())
 
 
 def test_the_breaker_is_about_queries_alone(connect, scripted):

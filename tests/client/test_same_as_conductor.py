@@ -2,8 +2,11 @@
 
 import array
 import asyncio
+import contextlib
 import inspect
 import multiprocessing
+import resource
+import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,3 +168,16 @@ def test_start_server_does_not_take_another_server_for_its_own(server, capfd):
     with pytest.raises(UnavailableError, match="exited with status 2"):
         start_server(port=server.port)
     assert f"cannot listen on 127.0.0.1 port {server.port}" in capfd.readouterr().err
+
+
+def test_start_server_with_many_descriptors_open():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < 2048:
+        pytest.skip("needs 2,048 file descriptors")
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(1100):
+            stack.enter_context(socket.socket())
+        with start_server(port=0) as server, Client(server.url) as client:
+            assert (server.process.stdout.fileno() > 1024, client.ready()) == (True, True)

@@ -1,4 +1,4 @@
-"""The routes as upstream's callers know them."""
+"""The routes as MindIE-Motor's callers know them."""
 
 import json
 import struct

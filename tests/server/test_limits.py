@@ -6,7 +6,6 @@ import json
 import resource
 import socket
 import ssl
-import subprocess
 import sys
 import threading
 import types
@@ -272,8 +271,7 @@ def peak_mib(server):
 @pytest.fixture
 def capped(stack):
     """A server with the default limits, in the 2 GiB that deploy/kubernetes asks for."""
-    server = stack.enter_context(serve())
-    resource.prlimit(server.process.pid, resource.RLIMIT_AS, (2 << 30, 2 << 30))
+    server = stack.enter_context(serve(limits={resource.RLIMIT_AS: (2 << 30, 2 << 30)}))
     server.http = stack.enter_context(httpx.Client(base_url=server.url, trust_env=False, timeout=90))
     server.http.post("/register", json=registration()).raise_for_status()
     return server
@@ -314,15 +312,10 @@ def test_a_body_of_events_takes_memory_in_proportion(capped, start_of_list, item
 
 @on_linux
 def test_connections_leave_descriptors_for_streams_replays_and_snapshots(tmp_path, publishers, stack):
-    command = (
-        f"ulimit -n 256 && exec '{sys.executable}' -m kvconductor serve --port 0 --state-dir '{tmp_path}'"
-    )
-    server = stack.enter_context(subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, text=True))
-    stack.callback(server.kill)
-    url = server.stdout.readline().split()[-1]
+    server = stack.enter_context(serve("--state-dir", tmp_path, limits={resource.RLIMIT_NOFILE: (64, 256)}))
     for _ in range(400):
-        stack.enter_context(socket.create_connection(("127.0.0.1", url.rpartition(":")[2])))
-    with Client(url) as client:
+        stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+    with Client(server.url) as client:
         engine = publishers()
         follow(client, engine)
         engine.send(stored([1], A))
@@ -330,6 +323,4 @@ def test_connections_leave_descriptors_for_streams_replays_and_snapshots(tmp_pat
         engine.send(stored([3], C, 2))
         settle(client, engine)
         assert matched(client, A + B + C) == 12
-    server.terminate()
-    assert server.wait(30) == 0
-    assert (tmp_path / "snapshot.kvc").exists()
+    assert (server.stop(), "Too many open files" in server.log()) == (0, False)

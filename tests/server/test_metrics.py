@@ -1,4 +1,5 @@
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -9,10 +10,10 @@ import pytest
 
 from kvconductor import Client
 from tests.server.wire import ask, query, scrape, store
-from tests.support import A, B, C, X, follow, serve, settle, stored
+from tests.support import A, B, C, X, follow, pool_event, serve, settle, stored, wait_until
 
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
-UPSTREAM_SERIES = {
+MINDIE_SERIES = {
     "queries_total": 12,
     "query_errors_total": 6,
     "query_duration_seconds_bucket": 2 * 14,
@@ -38,6 +39,11 @@ UPSTREAM_SERIES = {
 }
 
 
+def summed(samples, name, status):
+    """Over the sources."""
+    return sum(value for key, value in samples.items() if (key[0], key[-1]) == (name, status))
+
+
 @pytest.fixture
 def fresh():
     with (
@@ -48,11 +54,11 @@ def fresh():
         yield http, client
 
 
-def test_upstreams_series_are_all_there_from_the_start(fresh):
+def test_mindie_motors_series_are_all_there_from_the_start(fresh):
     http, _ = fresh
     assert http.get("/metrics").headers["content-type"] == "text/plain; version=0.0.4; charset=utf-8"
     names = [name for name, *_ in scrape(http)]
-    assert {name: names.count(name) for name in UPSTREAM_SERIES} == UPSTREAM_SERIES
+    assert {name: names.count(name) for name in MINDIE_SERIES} == MINDIE_SERIES
 
 
 def test_queries_without_the_engines_special_token_show_as_a_full_index_without_hits(fresh):
@@ -93,6 +99,7 @@ def test_a_streams_troubles_are_counted_and_totals_outlive_it(fresh, publishers)
     http, client = fresh
     engine, name = publishers(), 'w"1\\\n'
     follow(client, engine, name)
+    wait_until(lambda: client.streams()[0]["state"] == "live")  # or the first replay might bring a batch
     engine.send(stored([1], A))
     settle(client, engine)
     engine.send(stored([2], B, 1), drop=True)
@@ -100,9 +107,12 @@ def test_a_streams_troubles_are_counted_and_totals_outlive_it(fresh, publishers)
     settle(client, engine)
     stream = ("0", engine.url, name)
     totals = {
-        ("events_total", "zmq_engine", "received"): 4,
-        ("events_total", "zmq_engine", "applied"): 3,
+        ("events_total", "zmq_engine", "received"): 3,
+        ("events_total", "zmq_engine", "applied"): 2,
         ("events_total", "zmq_engine", "dropped"): 1,
+        ("events_total", "replay", "received"): 1,
+        ("event_batches_total", "zmq_engine", "applied"): 2,
+        ("event_batches_total", "replay", "applied"): 1,
         ("event_seq_anomalies_total", "gap", "zmq_engine"): 1,
     }
     own = {
@@ -125,6 +135,50 @@ def test_a_streams_troubles_are_counted_and_totals_outlive_it(fresh, publishers)
     samples = scrape(http)
     assert samples.items() >= totals.items()
     assert not own.keys() & samples.keys()
+
+
+def test_counts_are_written_as_whole_numbers(fresh):
+    http, _ = fresh
+    for _ in range(2):
+        http.post("/query", json={})
+    lines = http.get("/metrics").text.splitlines()
+    assert 'kv_conductor_queries_total{endpoint="query",result="bad_request"} 2' in lines
+    assert "kv_conductor_ready 1" in lines
+
+
+def test_totals_never_fall_and_count_each_event_once(fresh, publishers):
+    http, client = fresh
+    rng, sent, before = random.Random(13), 0, {}
+    for _ in range(3):  # under one name, whose counters start again each time
+        pool = publishers(replay=False, first_seq=1)
+        client.register("pool", model="m", block_size=4, endpoint=pool.url)
+        pool.wait_for_subscriber()
+        choices = [
+            pool_event("stored", [1]),
+            pool_event("removed", [7, 8, 9]),
+            pool_event("stored", [4, 5], medium="tape"),
+            pool_event("stored", [6], model_name="other"),
+        ]
+        for events in [*(rng.choices(choices, k=2) for _ in range(8)), [stored([1], A)], choices[:1]]:
+            pool.send(*events)
+            settle(client, pool)
+            sent, samples = sent + len(events), scrape(http)
+            assert summed(samples, "events_total", "received") == sent
+            outcomes = ("applied", "parse_error", "apply_error", "dropped")
+            assert sum(summed(samples, "events_total", status) for status in outcomes) == sent
+            assert [key for key, value in before.items() if samples[key] < value] == []
+            before = {key: value for key, value in samples.items() if re.fullmatch("event.*_total", key[0])}
+        client.unregister("pool")
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which comes with Prometheus")
+def test_prometheus_reads_the_metrics(fresh, publishers):
+    http, client = fresh
+    follow(client, publishers(), 'w"1\\\n')
+    result = subprocess.run(
+        ["promtool", "check", "metrics"], input=http.get("/metrics").content, capture_output=True
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which comes with Prometheus")

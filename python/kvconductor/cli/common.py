@@ -28,5 +28,6 @@ def exit_on_error() -> Iterator[None]:
     try:
         yield
     except (InvalidInputError, OSError, UnavailableError) as error:
-        typer.echo(f"error: {error}", err=True)
+        with contextlib.suppress(OSError):  # the log may be on the disk that is full
+            typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None

@@ -53,7 +53,7 @@ def test_a_working_fleet(conductor, engine, report):
 
 
 def test_a_publisher_that_never_connected_and_one_that_left(conductor, engine, findings, report, tmp_path):
-    send(conductor, engine)
+    send(conductor, engine, stored([1, 2], A + B))  # their being hidden is not blamed on replay
     absent = f"ipc://{tmp_path}/absent"
     conductor.register("w2", model="m", block_size=4, dp_rank=3, endpoints={"npu": absent})
     assert findings() == {"never_connected": [f"w2 rank 3 ({absent})"]}

@@ -84,6 +84,13 @@ STREAM_CHECKS = (
         lambda stream: stream["state"] == "disconnected" and stream["endpoint"],
     ),
     Check(
+        "index_failed",
+        "error",
+        "The index failed, and forgot a model's blocks",
+        "Answers are too low until traffic has brought the blocks back. Please report it, with the log.",
+        lambda stream: "internal_error" in stream["skipped"] and not stream["complete"],
+    ),
+    Check(
         "replay_never_ends",
         "error",
         "A replay does not end",
