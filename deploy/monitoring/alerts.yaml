@@ -94,3 +94,17 @@ groups:
         annotations:
           summary: "HTTP clients keep running into {{ $labels.limit }}."
           description: Find the client, or raise the setting.
+      - alert: KvConductorGatewayEngineDown
+        expr: kv_conductor_gateway_engine_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway gets no answer from {{ $labels.engine }}."
+      - alert: KvConductorGatewayRequestsFail
+        expr: >-
+          sum by (job, instance) (rate(kv_conductor_gateway_requests_total{status=~"5.."}[5m]))
+          / sum by (job, instance) (rate(kv_conductor_gateway_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of the gateway's requests fail.

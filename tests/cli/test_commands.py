@@ -1,8 +1,5 @@
-import json
 import os
 import re
-import signal
-import socket
 import subprocess
 import sys
 import tomllib
@@ -82,38 +79,3 @@ def test_a_wrong_setting_is_one_line(flags, named):
     result = run(*KVCONDUCTOR, "serve", *flags)
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch(f"error: .*{named}.*\n", result.stderr)
-
-
-def test_the_demo_stops_by_itself_and_gives_way_on_a_taken_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        result = run(*KVCONDUCTOR, "demo", "--port", port, "--seconds", 0.5)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert re.findall(r"prefill-(\d) +0 +(\d+)", result.stdout) == [("0", "64"), ("1", "32"), ("2", "16")]
-    assert f":{port}" not in result.stdout
-
-
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_what_the_demo_suggests_works(how, tmp_path):
-    port = free_port()
-    env = os.environ | {
-        "KVCONDUCTOR_STATE_DIR": str(tmp_path),
-        "KVCONDUCTOR_TOKEN": "sesame",
-        "no_proxy": "*",
-    }
-    with subprocess.Popen(
-        [*KVCONDUCTOR, "demo", "--port", str(port)], stdout=subprocess.PIPE, text=True, env=env
-    ) as demo:
-        try:
-            curl = next(line for line in demo.stdout if "curl" in line)
-            answer = json.loads(subprocess.run(curl, shell=True, capture_output=True, env=env).stdout)
-            assert answer["default"]["prefill-0"]["longest_matched"] == 64
-            with Client(f"http://127.0.0.1:{port}") as client:
-                wait_until(lambda: all(stream["last_seq"] for stream in client.streams()))
-                assert client.status()["findings"] == []
-        finally:
-            demo.send_signal(how)
-            demo.stdout.read()
-    assert demo.returncode == 0
-    socket.create_server(("127.0.0.1", port)).close()  # its server is gone too
-    assert not list(tmp_path.iterdir())

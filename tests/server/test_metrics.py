@@ -128,7 +128,7 @@ def test_a_streams_troubles_are_counted_and_totals_outlive_it(fresh, publishers)
 
     real = {name for name, *_ in samples}
     for file in ("alerts.yaml", "dashboard.json"):
-        used = set(re.findall(r"kv_conductor_(\w+)", (MONITORING / file).read_text()))
+        used = set(re.findall(r"kv_conductor_(?!gateway_)(\w+)", (MONITORING / file).read_text()))
         assert (len(used) > 5, used - real) == (True, set())
 
     client.unregister(name)

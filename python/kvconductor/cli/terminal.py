@@ -15,7 +15,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 def print_report(report: dict[str, Any], *, every_worker: bool) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(_text(report["verdict"], f"bold {_COLOURS[report['health']]}"))
-    console.print(_traffic(report["recent"]))
+    console.print(_requests(report["gateway"]) if "gateway" in report else _traffic(report["recent"]))
     for finding in report["findings"]:
         console.print()
         console.print(_text(f"{finding['severity']}: {finding['title']}", _COLOURS[finding["severity"]]))
@@ -44,6 +44,19 @@ def _traffic(recent: dict[str, Any]) -> str:
         f"Last minute: {recent['queries_per_second']:,.1f} queries a second, {recent['hit_rate']:.0%} hit "
         f"({recent['token_hit_rate'] or 0:.0%} of tokens), "
         f"mean {(recent['mean_seconds'] or 0) * 1e6:,.0f} µs in the index."
+    )
+
+
+def _requests(gateway: dict[str, Any]) -> str:
+    recent = gateway["recent"]
+    figures = [f"{recent['requests_per_second']:,.1f} requests a second", f"{recent['failures']:,} failed"]
+    if recent["first_token_seconds"] is not None:
+        figures.append(f"first token after {recent['first_token_seconds'] * 1000:,.0f} ms")
+    if recent["actual_hit_rate"] is not None:
+        figures.append(f"{recent['actual_hit_rate']:.0%} of prompt tokens cached")
+    return (
+        f"{gateway['engines_up']} of {gateway['engines']} engines up, {gateway['open_requests']:,} requests open. "
+        f"Last minute: {', '.join(figures)}."
     )
 
 

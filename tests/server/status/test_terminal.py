@@ -3,8 +3,11 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
-from tests.support import A
+from kvconductor.demo.model import write_model
+from tests.gateway.harness import Lab, chat, topic
+from tests.support import A, wait_until
 
 
 def status(fleet, *flags, token=None):
@@ -41,3 +44,17 @@ def test_no_answer_gives_status_2(fleet):
     result = status(fleet, token="wrong")
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch(r"error: .*401.*Authorization.*\n", result.stderr)
+
+
+def test_a_gateway_shows_requests_in_place_of_queries(tmp_path):
+    write_model(tmp_path)
+    with Lab(tmp_path) as lab:
+        gateway = lab.gateway(lab.engine())
+        gateway.post(chat(topic()))
+        wait_until(lambda: gateway.status()["gateway"]["recent"]["actual_hit_rate"] is not None)
+        result = status(SimpleNamespace(server=SimpleNamespace(url=gateway.status_url), token=""))
+    assert re.fullmatch(
+        r"1 of 1 engines up, 0 requests open. Last minute: [\d.]+ requests a second, 0 failed, "
+        r"first token after [\d,]+ ms, 0% of prompt tokens cached.",
+        result.stdout.splitlines()[1],
+    )
