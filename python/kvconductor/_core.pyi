@@ -129,8 +129,12 @@ class Candidates:
     def set_avoidance(self, worker: _Worker, avoidance: int) -> None:
         """A worker is chosen only if none with a lower number is left."""
     def loads(self, now: float) -> dict[_Worker, Load]: ...
-    def book(self, worker: _Worker, requests: int, active_tokens: int, queued_tokens: int) -> None:
-        """Adds to its load."""
+    def book(
+        self, worker: _Worker, requests: int, active_tokens: int, queued_tokens: int, now: float
+    ) -> None:
+        """Adds one request to its load, or takes one away."""
+    def end_prefill(self, worker: _Worker, queued_tokens: int, now: float) -> None:
+        """Takes a request's tokens out of its queue."""
     def report(self, worker: _Worker, running: int, waiting: int, now: float) -> None:
         """Takes an engine's own count of its requests, this router's among them."""
     def withdraw(self, ticket: int) -> None:
