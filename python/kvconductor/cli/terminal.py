@@ -55,8 +55,8 @@ def _requests(gateway: dict[str, Any]) -> str:
     if recent["actual_hit_rate"] is not None:
         figures.append(f"{recent['actual_hit_rate']:.0%} of prompt tokens cached")
     return (
-        f"{gateway['engines_up']} of {gateway['engines']} engines up, {gateway['open_requests']:,} requests open. "
-        f"Last minute: {', '.join(figures)}."
+        f"{gateway['engines_up']} of {gateway['engines']} engines up, "
+        f"{gateway['open_requests']:,} requests open. Last minute: {', '.join(figures)}."
     )
 
 

@@ -50,7 +50,7 @@ def test_a_gateway_shows_requests_in_place_of_queries(tmp_path):
     write_model(tmp_path)
     with Lab(tmp_path) as lab:
         gateway = lab.gateway(lab.engine())
-        gateway.post(chat(topic()))
+        gateway.post(chat(topic(), stream=True, stream_options={"include_usage": True}))
         wait_until(lambda: gateway.status()["gateway"]["recent"]["actual_hit_rate"] is not None)
         result = status(SimpleNamespace(server=SimpleNamespace(url=gateway.status_url), token=""))
     assert re.fullmatch(
