@@ -4,15 +4,13 @@ import asyncio
 import codecs
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from fastapi import APIRouter, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
+from kvconductor import __version__
 from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.conductor import Conductor
 from kvconductor.errors import InvalidInputError, LimitExceededError, UnavailableError
@@ -37,45 +35,39 @@ _LONG_BATCH_BYTES = 1 << 20
 _MOST_NAMES = 12 * 6
 _MOST_OTHER_BYTES = 64 << 10
 
-type _Endpoint = Callable[[Request], Awaitable[Response]]
-
-
-class _Routes(list[Route]):
-    """An endpoint's docstring is its description in OpenAPI."""
-
-    def get(self, path: str) -> Callable[[_Endpoint], None]:
-        return lambda endpoint: self.append(Route(path, endpoint, methods=["GET"]))
-
-    def post(self, path: str) -> Callable[[_Endpoint], None]:
-        return lambda endpoint: self.append(Route(path, endpoint, methods=["POST"]))
-
 
 def create_app(
     conductor: Conductor, extension: Extension | None = None, limit_hits: LimitHits | None = None
-) -> Starlette:
+) -> FastAPI:
     history, limit_hits = History(conductor.index), limit_hits or LimitHits()
     metrics = Metrics(conductor, limit_hits, extension)
 
     @contextlib.asynccontextmanager
-    async def keep_history(_: Starlette) -> AsyncIterator[None]:
+    async def keep_history(_: FastAPI) -> AsyncIterator[None]:
         recording = asyncio.create_task(history.record())
         yield
         recording.cancel()
 
-    routes = _Routes()
-    _add_queries(routes, conductor)
-    _add_changes(routes, conductor, metrics)
-    _add_probes(routes, conductor)
-    _add_views(routes, conductor, Reporter(conductor, history, limit_hits, extension), metrics)
-    _add_worker_states(routes, conductor)
-    _add_pages(routes)
-    app = Starlette(routes=routes, lifespan=keep_history)
-    app.router.redirect_slashes = False
+    app = FastAPI(
+        title="kvconductor",
+        version=__version__,
+        summary="How much of a prompt each worker has cached, and on which tier.",
+        lifespan=keep_history,
+        openapi_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    _add_queries(app.router, conductor)
+    _add_changes(app.router, conductor, metrics)
+    _add_probes(app.router, conductor)
+    _add_views(app.router, conductor, Reporter(conductor, history, limit_hits, extension), metrics)
+    _add_worker_states(app.router, conductor)
+    _add_pages(app)
     install_refusals(app, Guard(conductor.settings))
     return app
 
 
-def _add_queries(routes: _Routes, conductor: Conductor) -> None:
+def _add_queries(routes: APIRouter, conductor: Conductor) -> None:
     """On our own port `fast_path` answers these first, and must give the same replies."""
 
     async def answer(request: Request, *, by_hash: bool) -> Response:
@@ -101,7 +93,7 @@ def _add_queries(routes: _Routes, conductor: Conductor) -> None:
         return await answer(request, by_hash=True)
 
 
-def _add_changes(routes: _Routes, conductor: Conductor, metrics: Metrics) -> None:
+def _add_changes(routes: APIRouter, conductor: Conductor, metrics: Metrics) -> None:
     changes = ThreadPoolExecutor(32, "changes")  # they wait for the disk or for etcd
     short_batches, long_batches = ThreadPoolExecutor(4, "events"), ThreadPoolExecutor(1, "long-events")
 
@@ -112,7 +104,7 @@ def _add_changes(routes: _Routes, conductor: Conductor, metrics: Metrics) -> Non
             raise LimitExceededError(f"body: larger than a registration can be with max_name_bytes ({most})")
         return kind.model_validate_json(body)
 
-    @routes.post("/register")
+    @routes.post("/register", status_code=201)
     async def register(request: Request) -> Response:
         """Adds one DP rank or one pool, and follows its streams. Repeating it changes nothing."""
         registration = await read(Registration, request)
@@ -138,21 +130,23 @@ def _add_changes(routes: _Routes, conductor: Conductor, metrics: Metrics) -> Non
         return JSONResponse(_OK | {"events_applied": applied})
 
 
-def _add_probes(routes: _Routes, conductor: Conductor) -> None:
+def _add_probes(routes: APIRouter, conductor: Conductor) -> None:
+    @routes.head("/health", include_in_schema=False)
     @routes.get("/health")
-    async def health(_: Request) -> Response:
+    async def health() -> Response:
         """Whether the process answers."""
         return PlainTextResponse("OK")
 
+    @routes.head("/ready", include_in_schema=False)
     @routes.get("/ready")
-    async def ready(_: Request) -> Response:
+    async def ready() -> Response:
         """Whether restoring is over and the first replays have ended."""
         if not conductor.ready():
             raise UnavailableError("not ready: still restoring or replaying")
         return PlainTextResponse("OK")
 
 
-def _add_views(routes: _Routes, conductor: Conductor, reporter: Reporter, metrics: Metrics) -> None:
+def _add_views(routes: APIRouter, conductor: Conductor, reporter: Reporter, metrics: Metrics) -> None:
     turn = asyncio.Lock()  # two at once would only take longer, and take more from queries
 
     def view(build: Callable[[], bytes]) -> SharedBuild:
@@ -165,32 +159,32 @@ def _add_views(routes: _Routes, conductor: Conductor, reporter: Reporter, metric
     state = SharedBuild(conductor.snapshot, asyncio.Lock())
 
     @routes.get("/workers")
-    async def workers(_: Request) -> Response:
+    async def workers() -> Response:
         """The registrations, and the size of each model's index."""
         return Response(await worker_list.read(), media_type=_JSON)
 
     @routes.get("/streams")
-    async def streams(_: Request) -> Response:
+    async def streams() -> Response:
         """The state and the counters of each ZMQ subscription."""
         return Response(await stream_list.read(), media_type=_JSON)
 
     @routes.get("/status")
-    async def status(_: Request) -> Response:
+    async def status() -> Response:
         """What the status page shows: blocks, streams, recent queries, and findings with their remedies."""
         return Response(await report.read(), media_type=_JSON)
 
-    @routes.get("/metrics")
-    async def scrape(_: Request) -> Response:
+    @routes.get("/metrics", name="metrics")
+    async def scrape() -> Response:
         """Prometheus metrics."""
         return Response(await samples.read(), media_type=text.CONTENT_TYPE)
 
     @routes.get("/snapshot")
-    async def snapshot(_: Request) -> Response:
+    async def snapshot() -> Response:
         """The registrations, the index and each stream's position, for a replica that is starting."""
         return Response(await state.read(), media_type="application/octet-stream")
 
 
-def _add_worker_states(routes: _Routes, conductor: Conductor) -> None:
+def _add_worker_states(routes: APIRouter, conductor: Conductor) -> None:
     last: tuple[object, bytes] = None, b""
 
     def encode(model: str, tenant_id: str) -> bytes:
@@ -211,17 +205,15 @@ def _add_worker_states(routes: _Routes, conductor: Conductor) -> None:
         return Response(body, media_type=_JSON)
 
 
-def _add_pages(routes: _Routes) -> None:
-    description = functools.cache(functools.partial(describe, tuple(routes)))
+def _add_pages(app: FastAPI) -> None:
+    description = functools.cache(lambda: describe(app))
 
-    @routes.get("/openapi.json")
-    async def openapi(_: Request) -> Response:
-        return JSONResponse(await asyncio.to_thread(description))
-
-    async def page(request: Request) -> Response:
+    def page(request: Request) -> Response:
         return pages.response(request.scope["path"])
 
-    routes.extend(Route(path, page) for path in pages.NAMES)
+    for path in pages.NAMES:
+        app.router.add_route(path, page, include_in_schema=False)
+    app.router.add_route("/openapi.json", lambda _: JSONResponse(description()), include_in_schema=False)
 
 
 async def _json_body(request: Request) -> bytes:

@@ -1,12 +1,11 @@
-"""The OpenAPI description. The routes read their own bodies, so this module says what those are."""
+"""The OpenAPI description. The routes read their own bodies, so FastAPI cannot work those out."""
 
-from collections.abc import Iterable
 from typing import Any
 
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
-from starlette.routing import Route
 
-from kvconductor import __version__
 from kvconductor._common.registration import Registration, WorkerName
 from kvconductor.server import schemas
 from kvconductor.server.access import OPEN_PATHS
@@ -49,7 +48,7 @@ _REFUSALS = {
 }
 
 
-def describe(routes: Iterable[Route]) -> dict[str, Any]:
+def describe(app: FastAPI) -> dict[str, Any]:
     kinds = {
         schemas.Error,
         *(kind for takes, gives, _ in _ROUTES.values() for kind in (takes, gives) if kind),
@@ -67,17 +66,20 @@ def describe(routes: Iterable[Route]) -> dict[str, Any]:
         )
         return {media_type: {"schema": schema_of[kind]} for media_type in media_types}
 
-    paths = {}
-    for route in routes:
-        path = route.path
+    document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    document["components"] = {
+        "schemas": components,
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+    }
+    for path, methods in document["paths"].items():
+        (operation,) = methods.values()
+        (success,) = operation["responses"]
         takes, gives, refusals = _ROUTES[path]
-        operation: dict[str, Any] = {"operationId": path[1:], "description": route.endpoint.__doc__ or ""}
-        paths[path] = {"post" if takes else "get": operation}
         if path not in OPEN_PATHS:
             operation["security"] = [{}, {"token": []}]
             refusals += (401,)
         operation["responses"] = {
-            "201" if path == "/register" else "200": {
+            success: {
                 "description": "By tenant and instance" if gives is _Answer else "Success",
                 "content": content(gives, path),
             }
@@ -94,23 +96,11 @@ def describe(routes: Iterable[Route]) -> dict[str, Any]:
             )
             operation["requestBody"]["content"][_PACKED] = {"schema": schema_of[bytes]}
             operation["parameters"] = _parameters(components[takes.__name__]["properties"])
-    paths["/worker_states"]["get"]["parameters"] = [
+    document["paths"]["/worker_states"]["get"]["parameters"] = [
         {"name": name, "in": "query", "required": name == "model", "schema": {"type": "string"}}
         for name in ("model", "tenant_id")
     ]
-    return {
-        "openapi": "3.1.0",
-        "info": {
-            "title": "kvconductor",
-            "version": __version__,
-            "summary": "How much of a prompt each worker has cached, and on which tier.",
-        },
-        "paths": paths,
-        "components": {
-            "schemas": components,
-            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-        },
-    }
+    return document
 
 
 def _parameters(fields: dict[str, Any]) -> list[dict[str, Any]]:

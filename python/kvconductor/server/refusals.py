@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
 from pydantic import ValidationError
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvconductor.errors import (
@@ -22,7 +21,7 @@ from kvconductor.server.status import pages
 _OUR_ERRORS = (InvalidInputError, UnavailableError, UnknownInstanceError, UnknownModelError)
 
 
-def install_refusals(app: Starlette, guard: Guard) -> None:
+def install_refusals(app: FastAPI, guard: Guard) -> None:
     app.add_middleware(_Guarded, guard)
     for kind in (*_OUR_ERRORS, ValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import resources
 from string import Template
 
-from starlette.responses import HTMLResponse
+from fastapi.responses import HTMLResponse
 
 NAMES = {"/": "status", "/docs": "api"}
 
