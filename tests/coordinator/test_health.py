@@ -217,6 +217,6 @@ def test_an_engines_report_adds_what_others_have_sent_it(fleet):
     router.report_load(W1, running=1, waiting=0)
     router.report_load(W2, running=7.0, waiting=3.0)
     assert router.loads() == {W1: Load(1, 100, 0), W2: Load(10, 1000, 400)}
-    assert Counter(router.route(fleet.fresh(100)).worker for _ in range(4)) == {W1: 4}
+    assert Counter(router.route(fleet.fresh(100)).worker for _ in range(2)) == {W1: 2}
     fleet.now = 5
     assert router.loads()[W2] == Load()

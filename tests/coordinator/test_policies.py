@@ -17,7 +17,11 @@ def winner(scores):
 
 
 def test_the_formulas():
-    assert policies.balanced(1000, HITS, LOADS) == [662.5 * 20, 1706.25 * 17, 3000 * 16]
+    assert policies.balanced(1000, HITS, LOADS) == [
+        300 + 100 * (2.5 + 4 / 32) + 2000 / 32 * (1 + 4 / 32),
+        200 + 500 * (2.5 + 1 / 32) + 200 / 32 * (1 + 1 / 32),
+        1000 * 2.5,
+    ]
     assert policies.product(1000, HITS, LOADS) == [400 * 5, 700 * 2, 1000]
     assert policies.dynamo(1000, HITS, LOADS) == [2400, 900, 1000]
     assert affinity() == [2100, 700, 1000]

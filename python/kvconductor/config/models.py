@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from kvconductor._common.registration import url_host
+from kvconductor._common.urls import url_host
 
 
 def _refuse_booleans(value: object) -> object:

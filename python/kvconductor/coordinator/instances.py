@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from kvconductor._common.registration import CENTRAL_BACKENDS, Name, Rank, Registration, WorkerKey, url_host
+from kvconductor._common.registration import CENTRAL_BACKENDS, Name, Rank, Registration, WorkerKey
+from kvconductor._common.urls import url_host
 from kvconductor.config.models import ConductorConfig, is_pattern
 from kvconductor.errors import InvalidInputError, describe_faults
 

@@ -122,7 +122,7 @@ class Lease:
                 raise InvalidInputError(f"node: expected 'prefill' or 'decode', got {node!r}")
             if not self._is_released:
                 if bookings.deadlines.pop(self, None) is None:  # It had expired, but the request lives.
-                    bookings.candidates.book(self.worker, 1, self._prompt_tokens, self._queued_tokens)
+                    bookings.candidates.book(self.worker, 1, self._prompt_tokens, self._queued_tokens, now)
                 bookings.deadlines[self] = now + bookings.lease_secs
             if reply.read(frame):
                 if reply.has_output and self.first_token_secs is None:
@@ -163,8 +163,11 @@ class Lease:
             self._take_counts()
 
     def _unbook(self) -> None:
-        if self._bookings.deadlines.pop(self, None) is not None:
-            self._bookings.candidates.book(self.worker, -1, -self._prompt_tokens, -self._queued_tokens)
+        bookings = self._bookings
+        if bookings.deadlines.pop(self, None) is not None:
+            bookings.candidates.book(
+                self.worker, -1, -self._prompt_tokens, -self._queued_tokens, bookings.clock()
+            )
 
     def _end_prefill(self, now: float) -> None:
         self.first_token_secs = now - self._began
@@ -172,7 +175,7 @@ class Lease:
             stats.first_tokens += 1
             stats.first_token_secs += self.first_token_secs
         if not self._is_released:
-            self._bookings.candidates.book(self.worker, 0, 0, -self._queued_tokens)
+            self._bookings.candidates.end_prefill(self.worker, self._queued_tokens, now)
             self._queued_tokens = 0
             self._note_success()
 

@@ -49,8 +49,6 @@ impl Load {
 #[pyclass(module = "kvconductor._core", frozen)]
 pub struct Formula(core::Formula);
 
-pub type Rule = Formula;
-
 #[pymethods]
 impl Formula {
     #[new]
@@ -60,7 +58,7 @@ impl Formula {
 
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
     fn __call__(&self, prompt: f64, hits: Vec<f64>, loads: Vec<Load>) -> Vec<f64> {
-        self.0.scores(&core::Offer::new(prompt, hits, loads.iter().map(|load| load.0).collect()))
+        self.0.scores(&core::Offer::new(prompt, hits.into_iter().zip(loads.iter().map(|load| load.0))))
     }
 }
 
@@ -94,8 +92,12 @@ impl Candidates {
         Ok(loads)
     }
 
-    fn book(&mut self, worker: Worker, requests: i64, active_tokens: i64, queued_tokens: i64) {
-        self.0.book(borrow(&worker), core::Load { requests, active_tokens, queued_tokens });
+    fn book(&mut self, worker: Worker, requests: i64, active_tokens: i64, queued_tokens: i64, now: f64) {
+        self.0.book(borrow(&worker), core::Load { requests, active_tokens, queued_tokens }, now);
+    }
+
+    fn end_prefill(&mut self, worker: Worker, queued_tokens: i64, now: f64) {
+        self.0.end_prefill(borrow(&worker), queued_tokens, now);
     }
 
     fn report(&mut self, worker: Worker, running: u32, waiting: u32, now: f64) {
@@ -128,7 +130,7 @@ impl Candidates {
         };
         let (offer, shortlist) =
             this.try_borrow_mut()?.0.offer(&request, only.as_ref().map(borrow), excluded.iter().map(borrow));
-        if offer.hits.is_empty() {
+        if offer.entries.is_empty() {
             return Ok(None);
         }
         let chosen = match score.cast::<Formula>() {
@@ -153,13 +155,13 @@ fn call_policy<'py>(
     prompt: u64,
     offer: &core::Offer,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let hits: Vec<_> = offer.hits.iter().map(|&hit| hit as u64).collect();
-    let loads: Vec<_> = offer.loads.iter().copied().map(Load).collect();
+    let hits: Vec<_> = offer.entries.iter().map(|worker| worker.hit as u64).collect();
+    let loads: Vec<_> = offer.entries.iter().map(|worker| Load(worker.load)).collect();
     let scores: Vec<_> = score.call1((prompt, hits, loads))?.try_iter()?.collect::<PyResult<_>>()?;
-    if scores.len() != offer.hits.len() {
+    if scores.len() != offer.entries.len() {
         return Err(invalid(
             "policy",
-            format!("gave {} scores for {} workers", scores.len(), offer.hits.len()),
+            format!("gave {} scores for {} workers", scores.len(), offer.entries.len()),
         ));
     }
     Ok(scores)

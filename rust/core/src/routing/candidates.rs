@@ -2,9 +2,10 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::load::{Load, Typical, Workload};
+use super::load::{Load, Workload};
 use super::recent::{RecentPrompts, Token};
-use super::{Offer, Worker};
+use super::traffic::Traffic;
+use super::{Entry, Offer, Worker, balanced};
 use crate::types::matches::{Match, Matches};
 
 /// So many idle workers that have left keep their turn, in case they return.
@@ -28,6 +29,7 @@ struct Candidate {
     is_present: bool,
     status: Status,
     workload: Workload,
+    /// See `Entry`.
     occupied: f64,
     /// When it was last chosen; zero if never.
     turn: u64,
@@ -90,7 +92,7 @@ pub struct Candidates {
     /// The slots of those that are present, longest ago chosen first.
     queue: Vec<usize>,
     recent: RecentPrompts,
-    typical: Typical,
+    traffic: Traffic,
     turns: u64,
     replacements: u64,
     seed: u64,
@@ -140,19 +142,27 @@ impl Candidates {
     }
 
     pub fn loads(&self, now: f64) -> impl Iterator<Item = (Worker<'_>, Load)> {
-        self.queue.iter().map(move |&slot| (self.slots[slot].worker(), self.slots[slot].workload.at(now)))
+        self.queue.iter().map(move |&slot| (self.slots[slot].worker(), self.slots[slot].workload.load(now)))
     }
 
     /// Adds to a worker's load.
-    pub fn book(&mut self, worker: Worker, change: Load) {
+    pub fn book(&mut self, worker: Worker, change: Load, now: f64) {
         let slot = self.admit(worker);
-        self.slots[slot].workload.book(change);
+        self.slots[slot].workload.book(change, now);
+    }
+
+    /// Takes a request's tokens out of its worker's queue.
+    pub fn end_prefill(&mut self, worker: Worker, queued_tokens: i64, now: f64) {
+        if let Some(slot) = self.slot(worker).filter(|_| queued_tokens > 0) {
+            let secs = self.slots[slot].workload.end_prefill(queued_tokens, now);
+            self.traffic.prefill_rate.add(queued_tokens as f64, secs);
+        }
     }
 
     /// Takes an engine's own count of its requests, this router's among them.
     pub fn report(&mut self, worker: Worker, running: u32, waiting: u32, now: f64) {
         if let Some(slot) = self.slot(worker) {
-            self.slots[slot].workload.report(running, waiting, self.typical, now);
+            self.slots[slot].workload.report(running, waiting, &self.traffic, now);
         }
     }
 
@@ -177,36 +187,26 @@ impl Candidates {
             .recall(identity, request.tokens, self.horizon(), |slot, tokens| remembered[slot] = tokens);
         let confirmed = self.confirmed_hits(request);
         let slots = self.eligible(only, excluded);
-        let hit = |&slot: &usize| match remembered[slot] {
-            0 => confirmed[slot],
-            tokens => {
-                let usable = self.usable(slot, tokens, request) as f64;
-                confirmed[slot].max((usable * request.credits[0]).round_ties_even())
+        let (rate, mut longest_cached) = (self.traffic.prefill_rate.get(), 0.0_f64);
+        let entry = |&slot: &usize| {
+            let Candidate { status, workload, occupied, .. } = &self.slots[slot];
+            let mut hit = confirmed[slot];
+            if remembered[slot] as f64 * request.credits[0] > hit {
+                let usable = self.usable(slot, remembered[slot], request) as f64;
+                hit = hit.max((usable * request.credits[0]).round_ties_even());
             }
+            longest_cached = longest_cached.max(if status.lacks_events { hit } else { confirmed[slot] });
+            let (load, backlog) = (workload.load(request.now), workload.backlog(rate, request.now));
+            Entry { hit, load, backlog, occupied: *occupied }
         };
         let mut offer = Offer {
             prompt_tokens: request.length as f64,
-            hits: slots.iter().map(hit).collect(),
-            loads: slots.iter().map(|&slot| self.slots[slot].workload.at(request.now)).collect(),
-            occupied: slots.iter().map(|&slot| self.slots[slot].occupied).collect(),
+            entries: slots.iter().map(entry).collect(),
+            utilization: self.traffic.utilization.get(),
+            conversation_tokens: self.traffic.conversation_tokens.get(),
             ..Offer::default()
         };
-        let best = offer.hits.iter().copied().fold(0.0, f64::max);
-        let mut is_burst = false;
-        for fork in forks {
-            let length = fork.tokens as f64;
-            let holders = offer.hits.iter().filter(|&&hit| hit >= 0.75 * length).count();
-            offer.header = length;
-            let is_cached = |&slot: &usize| {
-                confirmed[slot] >= 0.75 * length
-                    || (self.slots[slot].status.lacks_events && remembered[slot] > 0)
-            };
-            is_burst = offer.prompt_tokens - length < length / 8.0 && !slots.iter().any(is_cached);
-            if !is_burst && 2.0 * fork.share * slots.len() as f64 > holders as f64 {
-                offer.worth_copying = length;
-            }
-        }
-        offer.starts_conversation = !is_burst && best - offer.header <= (offer.prompt_tokens - best) / 8.0;
+        offer.kinship = balanced::kinship(&offer, &forks, longest_cached);
         (offer, Shortlist { replacements: self.replacements, slots, remembered })
     }
 
@@ -227,20 +227,22 @@ impl Candidates {
         self.turns += 1;
         let (identity, horizon) = (xxh3_64(request.identity.as_bytes()), self.horizon());
         let ticket = self.recent.add(identity, request.tokens, horizon, slot, request.now + self.memory_secs);
-        let queued_tokens = request.length.saturating_sub(offer.hits[chosen] as u64);
-        self.typical.observe(offer.prompt_tokens, queued_tokens as f64, offer.prompt_tokens - offer.header);
+        let queued_tokens = request.length.saturating_sub(offer.entries[chosen].hit as u64);
+        self.traffic.add(offer, queued_tokens as f64, request.now);
+        if self.turns.is_multiple_of(self.queue.len() as u64) {
+            self.slots.iter_mut().for_each(|candidate| candidate.occupied *= balanced::OCCUPANCY_KEPT);
+        }
         let remembered = self.usable(slot, shortlist.remembered[slot], request);
 
         let candidate = &mut self.slots[slot];
         candidate.turn = self.turns;
-        if offer.starts_conversation {
-            candidate.occupied += self.typical.own;
-        }
-        candidate.workload.book(Load {
+        candidate.occupied += balanced::occupancy(offer);
+        let booking = Load {
             requests: 1,
             active_tokens: request.length.cast_signed(),
             queued_tokens: queued_tokens.cast_signed(),
-        });
+        };
+        candidate.workload.book(booking, request.now);
         let found = request.matches.and_then(|matches| matches.get(&candidate.instance, candidate.rank));
         let confirmed_tokens = found.map_or(0, |found| found.matched_tokens);
         let pooled = found.map_or(0, |found| candidate.pooled_tokens(found, self.block_size));
@@ -250,7 +252,7 @@ impl Candidates {
 
     /// So many requests show how traffic is divided among this many workers.
     fn horizon(&self) -> f64 {
-        (4 * self.queue.len()).max(64) as f64
+        (16 * self.queue.len()).max(128) as f64
     }
 
     /// By slot: the tokens that the conductor's answer credits it with.

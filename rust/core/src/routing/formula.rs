@@ -2,16 +2,11 @@
 
 use serde::Deserialize;
 
-use super::{Load, Offer};
+use super::{Entry, Offer, balanced};
 
-/// With every worker idle any score follows the smallest overlap, so a shared header would starve the rest.
+/// With every worker idle, `product` would follow the smallest overlap, and so starve all workers but one.
 const SMALLEST_USEFUL_SHARE: f64 = 0.1;
-/// Computing a token again also delays whoever queues behind it, and evicts what someone else would have hit.
-const RECOMPUTE_WEIGHT: f64 = 3.0;
-/// A token in flight costs a little too, or every request for a fully cached prompt would go to one worker.
-const ACTIVE_WEIGHT: f64 = 1.0 / 32.0;
-/// So many requests in flight double a worker's cost, which keeps decoding workers balanced.
-const CROWD: f64 = 16.0;
+/// How many of the least loaded workers `load_gated` compares, unless its settings say.
 const DEFAULT_GATE: usize = 2;
 
 /// The settings of `MindIE-Motor`'s `kv_cache_affinity`.
@@ -44,82 +39,59 @@ pub enum Formula {
     Affinity(Affinity),
 }
 
-/// One worker, in the units of a score.
-struct Terms {
-    hit: f64,
-    requests: f64,
-    active: f64,
-    queued: f64,
-}
-
-fn score_each(hits: &[f64], loads: &[Load], score: impl Fn(Terms) -> f64) -> Vec<f64> {
-    let terms = |(&hit, load): (&f64, &Load)| Terms {
-        hit,
-        requests: load.requests as f64,
-        active: load.active_tokens as f64,
-        queued: load.queued_tokens as f64,
-    };
-    hits.iter().zip(loads).map(terms).map(score).collect()
-}
-
 impl Formula {
     pub fn scores(&self, offer: &Offer) -> Vec<f64> {
-        let (prompt, hits, loads) = (offer.prompt_tokens, &offer.hits, &offer.loads);
-        let counts = hits.iter().any(|&hit| hit > SMALLEST_USEFUL_SHARE * prompt);
-        let new = |worker: &Terms| if counts { prompt - worker.hit } else { prompt };
+        let prompt = offer.prompt_tokens;
         match self {
-            Self::Balanced => balanced(offer),
-            Self::Product => score_each(hits, loads, |worker| {
-                (worker.queued + new(&worker).max(1.0)) * (worker.requests + 1.0)
-            }),
-            Self::Dynamo => {
-                score_each(hits, loads, |worker| worker.queued + prompt - worker.hit + worker.active)
+            Self::Balanced => balanced::scores(offer),
+            Self::Product => {
+                let hits_count = offer.best_hit() > SMALLEST_USEFUL_SHARE * prompt;
+                offer.score_each(|&Entry { hit, load, .. }| {
+                    let new = if hits_count { prompt - hit } else { prompt };
+                    (load.queued_tokens as f64 + new.max(1.0)) * (load.requests + 1) as f64
+                })
             }
-            Self::LeastLoaded => score_each(hits, loads, |worker| worker.active),
-            Self::RoundRobin => score_each(hits, loads, |_| 0.0),
-            Self::Affinity(settings) => settings.scores(prompt, hits, loads),
+            Self::Dynamo => offer.score_each(|&Entry { hit, load, .. }| {
+                (load.queued_tokens + load.active_tokens) as f64 + prompt - hit
+            }),
+            Self::LeastLoaded => offer.score_each(|worker| worker.load.active_tokens as f64),
+            Self::RoundRobin => offer.score_each(|_| 0.0),
+            Self::Affinity(settings) => settings.scores(offer),
         }
     }
-}
-
-fn balanced(offer: &Offer) -> Vec<f64> {
-    let mut scores = score_each(&offer.hits, &offer.loads, |worker| {
-        let new = offer.prompt_tokens - worker.hit.max(offer.worth_copying);
-        (worker.queued + RECOMPUTE_WEIGHT * new + ACTIVE_WEIGHT * worker.active) * (CROWD + worker.requests)
-    });
-    if offer.starts_conversation {
-        scores.iter_mut().zip(&offer.occupied).for_each(|(score, occupied)| *score += 4.0 * occupied);
-    }
-    scores
 }
 
 impl Affinity {
-    fn scores(&self, prompt: f64, hits: &[f64], loads: &[Load]) -> Vec<f64> {
+    fn scores(&self, offer: &Offer) -> Vec<f64> {
+        let prompt = offer.prompt_tokens;
         // Weights above one can credit more than there is.
-        let hits: Vec<_> = hits.iter().map(|hit| hit.min(prompt)).collect();
-        if self.hit_rate_threshold > 0.0 && hits.iter().all(|&hit| hit <= self.hit_rate_threshold * prompt) {
-            return score_each(&hits, loads, |worker| worker.active);
+        let hit = |worker: &Entry| worker.hit.min(prompt);
+        if self.hit_rate_threshold > 0.0 && offer.best_hit().min(prompt) <= self.hit_rate_threshold * prompt {
+            return Formula::LeastLoaded.scores(offer);
         }
         match self.mode {
-            Mode::Unified => score_each(&hits, loads, |worker| {
-                self.prefill_load_scale * (prompt - self.overlap_credit * worker.hit).max(0.0)
-                    + self.load_weight * worker.active
+            Mode::Unified => offer.score_each(|worker| {
+                self.prefill_load_scale * (prompt - self.overlap_credit * hit(worker)).max(0.0)
+                    + self.load_weight * worker.load.active_tokens as f64
             }),
-            Mode::LoadGated => self.gated(&hits, loads),
+            Mode::LoadGated => self.gated(&offer.entries, hit),
         }
     }
 
     /// Zero for the best hit among the lightest workers, and infinite for all others.
-    fn gated(&self, hits: &[f64], loads: &[Load]) -> Vec<f64> {
+    fn gated(&self, workers: &[Entry], hit: impl Fn(&Entry) -> f64) -> Vec<f64> {
         let gate = if self.load_gate_topn == 0 { DEFAULT_GATE } else { self.load_gate_topn };
-        let mut lightest: Vec<_> = loads.iter().map(|load| load.active_tokens).zip(0..hits.len()).collect();
+        let mut lightest: Vec<_> = workers.iter().map(|worker| worker.load.active_tokens).zip(0..).collect();
         if gate < lightest.len() {
             lightest.select_nth_unstable(gate);
             lightest.truncate(gate);
         }
-        let best = lightest.into_iter().min_by(|a, b| hits[b.1].total_cmp(&hits[a.1]).then(a.cmp(b)));
-        (0..hits.len())
-            .map(|at| if best.is_some_and(|best| best.1 == at) { 0.0 } else { f64::INFINITY })
-            .collect()
+        let hit = |&(_, at): &(i64, usize)| hit(&workers[at]);
+        let mut scores = vec![f64::INFINITY; workers.len()];
+        if let Some((_, best)) = lightest.into_iter().min_by(|a, b| hit(b).total_cmp(&hit(a)).then(a.cmp(b)))
+        {
+            scores[best] = 0.0;
+        }
+        scores
     }
 }

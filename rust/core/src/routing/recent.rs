@@ -31,17 +31,17 @@ struct Node {
     prompts: u32,
     /// The workers that are credited with some of those prompts, in order, and with how many.
     holders: Vec<(u32, u32)>,
-    traffic: Traffic,
+    requests: FadingCount,
 }
 
 /// A count of requests in which older ones fade.
 #[derive(Clone, Copy, Default)]
-struct Traffic {
+struct FadingCount {
     count: f64,
     as_of: u64,
 }
 
-impl Traffic {
+impl FadingCount {
     fn with(self, ticket: u64, horizon: f64) -> Self {
         Self { count: self.count / (1.0 + (ticket - self.as_of) as f64 / horizon) + 1.0, as_of: ticket }
     }
@@ -59,6 +59,7 @@ struct Sent {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fork {
     pub tokens: usize,
+    pub branches: u32,
     /// The share of recent requests that began with it.
     pub share: f64,
 }
@@ -73,7 +74,7 @@ pub struct RecentPrompts {
     sent: VecDeque<Sent>,
     first_ticket: u64,
     first_not_due: u64,
-    traffic: Traffic,
+    requests: FadingCount,
 }
 
 impl RecentPrompts {
@@ -101,9 +102,14 @@ impl RecentPrompts {
             }
             next = self.child(at, identity, &prompt[depth..]);
             let is_new_branch = next.is_none() && depth < prompt.len();
-            if node.children + u32::from(is_new_branch) >= FORK_BRANCHES {
-                let count = |traffic: Traffic| traffic.with(ticket, horizon).count;
-                forks.push(Fork { tokens: depth, share: count(node.traffic) / count(self.traffic) });
+            let branches = node.children + u32::from(is_new_branch);
+            if branches >= FORK_BRANCHES {
+                let count = |requests: FadingCount| requests.with(ticket, horizon).count;
+                forks.push(Fork {
+                    tokens: depth,
+                    branches,
+                    share: count(node.requests) / count(self.requests),
+                });
             }
         }
         forks
@@ -121,13 +127,13 @@ impl RecentPrompts {
             let node = &mut self.nodes[end];
             rest = &rest[node.tokens.len()..];
             node.prompts += 1;
-            node.traffic = node.traffic.with(ticket, horizon);
+            node.requests = node.requests.with(ticket, horizon);
             match node.holders.binary_search_by_key(&worker, |holder| holder.0) {
                 Ok(at) => node.holders[at].1 += 1,
                 Err(at) => node.holders.insert(at, (worker, 1)),
             }
         }
-        self.traffic = self.traffic.with(ticket, horizon);
+        self.requests = self.requests.with(ticket, horizon);
         self.sent.push_back(Sent { identity, end, holder: Some(worker), due });
         while self.bytes > MAX_BYTES || self.sent.len() > MAX_PROMPTS {
             self.drop_oldest();
