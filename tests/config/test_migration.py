@@ -79,6 +79,13 @@ def test_the_model_path_can_come_from_the_engines_model_config():
     assert resolved({"motor_engine_prefill_config": section}) == DEFAULTS | {"model_path": "/w/m"}
 
 
+@pytest.mark.parametrize("joint", "-_")
+def test_sglangs_names_for_the_model_and_the_block_size_are_read(joint):
+    engine = {f"model{joint}path": "/w/s", f"page{joint}size": 64, "kv-events-config": {}}
+    document = {"motor_engine_prefill_config": {"engine_type": "sglang", "engine_config": engine}}
+    assert resolved(document) == DEFAULTS | {"model_path": "/w/s", "block_size": 64}
+
+
 def test_a_file_without_the_coordinator_key_is_the_coordinators_section():
     document = {
         "scheduler_config": {"kv_conductor_config": {"block_size": 16, "colour": "red"}},

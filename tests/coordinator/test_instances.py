@@ -67,6 +67,13 @@ def test_an_endpoints_own_port_replaces_the_patterns():
     ]
 
 
+def test_an_endpoints_ports_need_no_pattern(caplog):
+    endpoint = Endpoint(id=0, ip="::1", kv_events_port=9000, kv_replay_port=9100)
+    _, second = planned([prefill(ip=None, endpoints=[endpoint], dp_size=2)]).values()
+    assert (second.endpoints, second.replay_endpoint) == ({"npu": "tcp://[::1]:9001"}, "tcp://[::1]:9101")
+    assert not caplog.text
+
+
 def test_a_port_beyond_the_last_skips_the_rank_or_its_replay(caplog):
     ranks = planned([prefill(dp_size=3)], endpoint="tcp://*:65534", replay_endpoint="tcp://*:65535")
     assert [each.replay_endpoint for each in ranks.values()] == ["tcp://127.0.0.5:65535", None]

@@ -20,7 +20,10 @@ def pattern(url):
 
 def config_with(**settings):
     defaults = {"npu_endpoint": f"tcp://*:{free_port()}", "pool_endpoint": f"tcp://127.0.0.1:{free_port()}"}
-    return ConductorConfig(block_size=4, **defaults | settings)
+    settings = defaults | {"re_register_interval_sec": 0} | settings
+    return ConductorConfig(
+        block_size=4, **{key: value for key, value in settings.items() if value is not None}
+    )
 
 
 def listed(conductor):
@@ -122,11 +125,53 @@ def test_the_timer_restores_workers_and_the_pool_after_a_conductor_restart():
                 wait_until(lambda: listed(observer).keys() == {POOL, FIRST})
 
 
-@pytest.mark.parametrize("interval", [0, -1, 60])
-def test_the_timer_runs_only_with_a_positive_interval_and_until_closed(conductor, interval):
+@pytest.mark.parametrize(("interval", "runs"), [(None, True), (60, True), (0, False), (-1, False)])
+def test_the_timer_runs_unless_it_is_turned_off_and_until_closed(conductor, interval, runs):
     def timers():
         return sum(thread.name == "kvconductor-fleet" for thread in threading.enumerate())
 
+    before = timers()
     with FleetRegistrar(conductor, config_with(re_register_interval_sec=interval)):
-        assert timers() == (interval > 0)
-    assert timers() == 0
+        assert timers() - before == runs
+    assert timers() == before
+
+
+@pytest.mark.parametrize("backend", ["Mooncake", "YuanRong"])
+def test_what_a_restored_snapshot_brings_back_is_removed_again(tmp_path, backend):
+    class Restarting:
+        def __getattr__(self, name):
+            return getattr(conductor, name)
+
+    config = config_with(store_backend=backend, cpu_endpoint=f"tcp://*:{free_port()}")
+    with FleetRegistrar(Restarting(), config) as registrar:
+        with Conductor(state_dir=tmp_path) as conductor:
+            registrar.update([prefill(1), prefill(2, "127.0.0.2")])
+        with Conductor() as conductor:
+            registrar.update([prefill(1), prefill(2, "127.0.0.3")])
+            registrar.update([prefill(1)])
+            expected = listed(conductor).keys()
+        with Conductor(state_dir=tmp_path) as conductor:
+            assert SECOND in registrar.reconcile().unregistered
+            assert {(stream["instance_id"], 0) for stream in conductor.streams()} == expected
+
+
+@pytest.mark.parametrize("is_new_registrar", [False, True])
+def test_a_pool_keeps_its_blocks_when_the_fleet_gains_or_loses_a_model(
+    conductor, publishers, is_new_registrar
+):
+    engine, pool = publishers(), publishers(replay=False, first_seq=1)
+    config = config_with(npu_endpoint=pattern(engine.url), pool_endpoint=pool.url)
+    registrar = FleetRegistrar(conductor, config)
+    registrar.update([prefill(1)])
+    engine.wait_for_subscriber()
+    pool.wait_for_subscriber()
+    engine.send(stored([1], A), stored([2], B, parent=1, medium="cpu"))
+    pool.send(pool_event("stored", [2]))
+    settle(conductor, engine, pool)
+    if is_new_registrar:
+        registrar = FleetRegistrar(conductor, config)
+    for fleet in ([prefill(1), prefill(2, "127.0.0.2", model="another")], [prefill(1)]):
+        registrar.update(fleet)
+        assert matched(conductor, A + B, FIRST[0]) == 8
+    registrar.update([prefill(3, "127.0.0.2", model="next")])
+    assert {instance["model_name"] for instance in conductor.workers()["workers"]} == {"next"}

@@ -110,14 +110,19 @@ def _engine_settings(top: _Section) -> dict[str, _Setting]:
     if not isinstance(engine["kv-events-config"].value, Mapping):
         return {}
     events = engine.child("kv-events-config")
+    # vLLM's names come first, then SGLang's.
+    block_sizes = engine["block-size"], engine["page-size"], engine["page_size"]
+    paths = engine["model"], engine["model-path"], engine["model_path"]
     return {
         "endpoint": events["endpoint"],
         "replay_endpoint": events["replay_endpoint"],
-        "block_size": engine["block-size"],
-        "model_path": engine["model"]
-        if engine["model"].is_set
-        else section.child("model_config")["model_path"],
+        "block_size": _first_set(block_sizes) or block_sizes[0],
+        "model_path": _first_set(paths) or section.child("model_config")["model_path"],
     }
+
+
+def _first_set(settings: tuple[_Setting, ...]) -> _Setting | None:
+    return next((setting for setting in settings if setting.is_set), None)
 
 
 def _affinity(scheduler: _Section) -> AffinityConfig:
@@ -161,7 +166,7 @@ def _advice(config: ConductorConfig, found: Mapping[str, _Setting]) -> Iterator[
         if name in found and not is_pattern(getattr(config, name)):
             yield f"{found[name].key} yields no URL: it must hold '*:' once, as in tcp://*:5557"
     if (config.npu_endpoint or config.endpoint) and config.re_register_interval_sec <= 0:
-        yield "re_register_interval_sec is not positive, so registrations are not repaired periodically"
+        yield "re_register_interval_sec is not positive, so MindIE-Motor may not repair its registrations"
 
 
 def _updated(document: Mapping[str, Any], config: ConductorConfig) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class _Description(BaseModel):
 
 
 class Endpoint(_Description):
-    """Where one DP rank runs. Ports given here replace those of the configuration's patterns."""
+    """Where one DP rank runs. A port given here replaces that of the configuration's pattern, and needs none."""
 
     id: Rank
     ip: Name
@@ -105,11 +105,11 @@ def registrations_for(
 
 def _workers(config: ConductorConfig, instance: Instance) -> Iterator[dict[str, Any]]:
     events = config.npu_endpoint or config.endpoint
-    if not is_pattern(events):
+    if not is_pattern(events) and any(endpoint.kv_events_port is None for _, endpoint in instance.ranks):
         _log.warning("%s is not followed: neither npu_endpoint nor endpoint holds '*:'", instance.instance_id)
     for rank, endpoint in instance.ranks:
         url = _url(events, endpoint.ip, rank, endpoint.id, endpoint.kv_events_port)
-        if url is None and is_pattern(events):
+        if url is None and (is_pattern(events) or endpoint.kv_events_port is not None):
             continue
         yield {
             "instance_id": instance.instance_id,
@@ -160,7 +160,9 @@ def _node_pools(
 def _url(pattern: str, ip: str, rank: int = 0, own_rank: int = 0, own_port: int | None = None) -> str | None:
     """Ranks count up from the pattern's port, or from `own_port`, which is that of `own_rank`."""
     if not is_pattern(pattern):
-        return None
+        if own_port is None:
+            return None
+        pattern = f"tcp://*:{own_port}"
     scheme, base = pattern.split("*:")
     if not base.isdecimal():
         raise InvalidInputError(f"the pattern {pattern} must end in a port")

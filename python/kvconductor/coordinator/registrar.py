@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from kvconductor._common.periodic import Periodic
 from kvconductor._common.registration import Registration, WorkerKey
 from kvconductor.config.models import ConductorConfig
 from kvconductor.coordinator.instances import Instance, registrations_for
@@ -18,8 +19,36 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-# A conductor that restores an older snapshot brings back what has been unregistered since.
-_REMEMBERED_REMOVALS = 16_384
+# A conductor that restores an older snapshot brings back former registrations. So many are remembered.
+_MOST_FORMER = 16_384
+_REPAIR_SECS = 10
+
+
+class _Identity(NamedTuple):
+    """Enough of a registration to tell it from somebody else's of the same name."""
+
+    key: WorkerKey
+    model: str
+    tenant_id: str
+    urls: frozenset[str]
+
+
+class _Listing(NamedTuple):
+    """A registration as `/workers` shows it."""
+
+    model: str
+    tenant_id: str
+    block_size: int
+    engine_type: str
+    urls_by_tier: Mapping[str, str]
+    replay_endpoint: str | None
+
+    @classmethod
+    def of(cls, registration: Registration) -> Self:
+        return cls._make(getattr(registration, name) for name in cls._fields)
+
+    def identity(self, key: WorkerKey) -> _Identity:
+        return _Identity(key, self.model, self.tenant_id, frozenset(self.urls_by_tier.values()))
 
 
 @dataclass
@@ -32,8 +61,9 @@ class Reconciliation:
 
 
 class FleetRegistrar:
-    """Registers a fleet and its pools, and repairs them every `config.re_register_interval_sec`.
+    """Registers a fleet and its pools, and repairs them every ten seconds.
 
+    A config that gives `re_register_interval_sec` changes that, and turns it off with 0.
     It never touches a registration that it did not make. Closing it leaves the fleet registered.
     """
 
@@ -47,13 +77,11 @@ class FleetRegistrar:
         self._wanted: dict[WorkerKey, Registration] = {}
         self._owned: dict[WorkerKey, Registration] = {}
         self._acknowledged: dict[WorkerKey, Registration] = {}
-        self._removed: dict[WorkerKey, Registration] = {}
-        self._closing = threading.Event()
-        self._timer = threading.Thread(
-            target=self._repair_periodically, name="kvconductor-fleet", daemon=True
-        )
-        if config.re_register_interval_sec > 0:
-            self._timer.start()
+        self._former: dict[_Identity, None] = {}
+        self._last_failures: list[str] = []
+        is_told = "re_register_interval_sec" in config.model_fields_set
+        interval_secs = config.re_register_interval_sec if is_told else _REPAIR_SECS
+        self._timer = Periodic("fleet", interval_secs, self.reconcile) if interval_secs > 0 else None
 
     def __enter__(self) -> Self:
         return self
@@ -62,9 +90,8 @@ class FleetRegistrar:
         self.close()
 
     def close(self) -> None:
-        self._closing.set()
-        if self._timer.is_alive():
-            self._timer.join()
+        if self._timer:
+            self._timer.stop()
 
     def update(self, instances: Iterable[Instance]) -> Reconciliation:
         """Takes the whole fleet as it is now, and reconciles."""
@@ -80,62 +107,84 @@ class FleetRegistrar:
         outcome = Reconciliation()
         with self._lock:
             try:
-                self._repair(_listed(self._conductor.workers()), outcome)
+                self._repair(outcome)
             except UnavailableError as error:
                 outcome.failures.append(str(error))
-        if outcome.failures:
+            is_news, self._last_failures = outcome.failures != self._last_failures, outcome.failures
+        if outcome.failures and is_news:
             _log.warning(
                 "%d registration changes failed; first: %s", len(outcome.failures), outcome.failures[0]
             )
         return outcome
 
-    def _repair(self, listed: Mapping[WorkerKey, tuple[object, ...]], outcome: Reconciliation) -> None:
-        def attempt(
-            change: Callable[[Registration], None], what: Registration, done: list[WorkerKey]
-        ) -> None:
+    def _repair(self, outcome: Reconciliation) -> None:
+        def attempt(change: Callable[[WorkerKey], None], key: WorkerKey, done: list[WorkerKey]) -> None:
             try:
-                change(what)
+                change(key)
             except InvalidInputError as error:
-                outcome.failures.append(f"{what.instance_id} rank {what.dp_rank}: {error}")
+                outcome.failures.append(f"{key[0]} rank {key[1]}: {error}")
             else:
-                done.append(what.key)
+                done.append(key)
 
-        revived = {key: old for key, old in self._removed.items() if listed.get(key) == _as_listed(old)}
-        for key, surplus in (revived | self._owned).items():
+        listed = _listed(self._conductor.workers())
+        self._keep_pool_models(listed)
+        for key in [*self._revived(listed), *self._owned]:
             if key not in self._wanted:
-                attempt(self._unregister, surplus, outcome.unregistered)
+                attempt(self._unregister, key, outcome.unregistered)
         for key, wanted in self._wanted.items():
-            if self._acknowledged.get(key) != wanted or listed.get(key) != _as_listed(wanted):
-                attempt(self._register, wanted, outcome.registered)
+            if self._acknowledged.get(key) != wanted or listed.get(key) != _Listing.of(wanted):
+                attempt(self._register, key, outcome.registered)
 
-    def _register(self, registration: Registration) -> None:
-        key = registration.key
+    def _keep_pool_models(self, listed: Mapping[WorkerKey, _Listing]) -> None:
+        """Under another model a pool would lose its blocks, so it moves only once nobody can use them."""
+        serving = {wanted.model for wanted in self._wanted.values() if wanted.role == "worker"}
+        for key, pool in self._wanted.items():
+            if pool.role == "central_pool" and (present := self._acknowledged.get(key) or listed.get(key)):
+                earlier = {each.model for each in (*self._owned.values(), *listed.values())}
+                if not serving or serving & earlier:
+                    self._wanted[key] = pool.model_copy(update={"model": present.model})
+
+    def _revived(self, listed: Mapping[WorkerKey, _Listing]) -> list[WorkerKey]:
+        """What this registrar has removed, and a conductor that restored an older snapshot has again."""
+        removed = [
+            made for made in self._former if made.key not in self._wanted and made.key not in self._owned
+        ]
+        if not removed:
+            return []
+        present = {key: listing.identity(key) for key, listing in listed.items()}
+        # `/workers` leaves out a restored worker until it connects, which a removed one never will.
+        for stream in self._conductor.streams():
+            key = stream["instance_id"], stream["dp_rank"]
+            urls = present[key].urls if key in present else frozenset()
+            present[key] = _Identity(
+                key, stream["model_name"], stream["tenant_id"], urls | {stream["endpoint"]}
+            )
+        return [made.key for made in removed if present.get(made.key) == made]
+
+    def _register(self, key: WorkerKey) -> None:
+        if self._owned.get(key) != self._wanted[key]:
+            self._disown(key)
         # Owned from before the call, since one that times out may still have been carried out.
-        self._owned[key] = registration
+        self._owned[key] = registration = self._wanted[key]
         self._conductor.register(**registration.model_dump())
         self._acknowledged[key] = registration
 
-    def _unregister(self, registration: Registration) -> None:
-        key = registration.key
+    def _unregister(self, key: WorkerKey) -> None:
         with suppress(UnknownInstanceError):
             self._conductor.unregister(*key)
-        self._owned.pop(key, None)
+        self._disown(key)
         self._acknowledged.pop(key, None)
-        self._removed[key] = registration
-        if len(self._removed) > _REMEMBERED_REMOVALS:
-            del self._removed[next(iter(self._removed))]
 
-    def _repair_periodically(self) -> None:
-        while not self._closing.wait(self._config.re_register_interval_sec):
-            try:
-                self.reconcile()
-            except Exception:
-                _log.exception("reconciling the fleet failed; it will be tried again")
+    def _disown(self, key: WorkerKey) -> None:
+        if (old := self._owned.pop(key, None)) is not None:
+            self._former[_Listing.of(old).identity(key)] = None
+            if len(self._former) > _MOST_FORMER:
+                del self._former[next(iter(self._former))]
 
 
-def _listed(body: Mapping[str, Any]) -> dict[WorkerKey, tuple[object, ...]]:
+def _listed(body: Mapping[str, Any]) -> dict[WorkerKey, _Listing]:
     return {
-        (instance["instance_id"], entry["dp_rank"]): (
+        (instance["instance_id"], entry["dp_rank"]): _Listing(
             instance["model_name"],
             instance["tenant_id"],
             instance["block_size"],
@@ -146,14 +195,3 @@ def _listed(body: Mapping[str, Any]) -> dict[WorkerKey, tuple[object, ...]]:
         for instance in body["workers"]
         for entry in instance["endpoints"].values()
     }
-
-
-def _as_listed(registration: Registration) -> tuple[object, ...]:
-    return (
-        registration.model,
-        registration.tenant_id,
-        registration.block_size,
-        registration.engine_type,
-        registration.urls_by_tier,
-        registration.replay_endpoint,
-    )
