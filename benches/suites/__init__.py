@@ -1,10 +1,10 @@
 """Every case, by its name: the suite, a dot, and the rest."""
 
-from . import core, headline, scale, tiered, wide
+from . import core, headline, routing, scale, tiered, wide
 from .options import Case
 
 CASES: dict[str, Case] = {
     f"{suite.__name__.rpartition('.')[2]}.{name}": case
-    for suite in (headline, tiered, scale, wide, core)
+    for suite in (headline, tiered, scale, wide, core, routing)
     for name, case in suite.CASES.items()
 }
