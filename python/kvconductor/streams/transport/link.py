@@ -14,7 +14,7 @@ from kvconductor.streams.transport.receive import Message, handle_of
 from kvconductor.streams.transport.sockets import Sockets
 
 # Beyond this many messages TCP holds the publisher back, which queues 100,000.
-_QUEUE_LENGTH = 64
+_QUEUE_LENGTH = 256
 # What is left in the queue of a lost connection applies at once, and other streams wait for that.
 _MOST_UNREAD_BYTES = 8 << 20
 _OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
