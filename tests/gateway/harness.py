@@ -13,9 +13,9 @@ import threading
 
 import httpx
 from aiohttp import web
-from kvconductor.rendering import Renderer
 
 from kvconductor.demo.engine import EngineSpec, SimulatedEngine
+from kvconductor.rendering import Renderer
 from tests.support import wait_until
 
 CHAT = "/v1/chat/completions"

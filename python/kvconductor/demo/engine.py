@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from kvconductor._common.prompt import Prompt
-from kvconductor.demo.cache import PrefixCache
+from kvconductor.demo.cache import BUILTIN, Hashing, PrefixCache
 from kvconductor.demo.publisher import Publisher
 from kvconductor.demo.replies import Reply
 from kvconductor.errors import InvalidInputError, NotRenderableError
@@ -36,6 +36,7 @@ class EngineSpec:
     prefill_rate: float = math.inf  # tokens a second
     token_secs: float = 0
     events: bool = True
+    hashing: Hashing = BUILTIN
 
 
 class Rank:
@@ -46,7 +47,7 @@ class Rank:
         self.requests = self.computed_tokens = 0
         self.open_requests = self.waiting = 0
         self._rate = spec.prefill_rate
-        self._cache = PrefixCache(spec.block_size, spec.cache_blocks)
+        self._cache = PrefixCache(spec.block_size, spec.cache_blocks, spec.hashing)
         self._turn = asyncio.Lock()
 
     async def prefill(self, prompt: Prompt) -> int:
@@ -127,13 +128,14 @@ class SimulatedEngine:
     async def _metrics(self, _: web.Request) -> web.Response:
         spec, lines = self.spec, ["# As vLLM names them"]
         tokens = spec.cache_blocks * spec.block_size
+        caching = f'enable_prefix_caching="True",prefix_caching_hash_algo="{spec.hashing.name}"'
         for number, rank in enumerate(self.ranks):
             labels = f'engine="{number}",model_name={json.dumps(spec.model)}'
             sizes = f'block_size="{spec.block_size}",engine="{number}",kv_cache_size_tokens="{tokens}"'
             lines += [
                 f"vllm:num_requests_running{{{labels}}} {rank.open_requests - rank.waiting:.1f}",
                 f"vllm:num_requests_waiting{{{labels}}} {rank.waiting:.1f}",
-                f"vllm:cache_config_info{{{sizes}}} 1.0",
+                f"vllm:cache_config_info{{{sizes},{caching}}} 1.0",
             ]
         return web.Response(text="\n".join(lines) + "\n")
 
@@ -144,7 +146,7 @@ class SimulatedEngine:
                 "publisher": "zmq",
                 "endpoint": rank.publisher.endpoint,
                 "replay_endpoint": rank.publisher.replay_endpoint,
-                "topic": "",
+                "topic": rank.publisher.topic,
             }
             for number, rank in enumerate(self.ranks)
             if rank.publisher

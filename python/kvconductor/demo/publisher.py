@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections import deque
 
 import msgpack
@@ -19,6 +20,7 @@ class Publisher:
 
     def __init__(self, context: zmq.asyncio.Context, host: str, rank: int) -> None:
         self.batches = 0
+        self.topic = f"kv-{uuid.uuid4().hex}"
         self._rank = rank
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._events, self._replay = context.socket(zmq.PUB), context.socket(zmq.ROUTER)
@@ -34,7 +36,7 @@ class Publisher:
         batch = self.batches.to_bytes(8, "big"), msgpack.packb([time.time(), events, self._rank])
         self.batches += 1
         self._kept.append(batch)
-        self._events.send_multipart([b"", *batch])
+        self._events.send_multipart([self.topic.encode(), *batch])
 
     def close(self) -> None:
         self._replaying.cancel()
@@ -45,5 +47,6 @@ class Publisher:
         while True:
             client, *_, first = await self._replay.recv_multipart()
             wanted = [batch for batch in self._kept if batch[0] >= first]
-            for batch in (*wanted, (_END_OF_REPLAY, b"")):
-                await self._replay.send_multipart([client, b"", b"", *batch])
+            for batch in wanted:
+                await self._replay.send_multipart([client, b"", self.topic.encode(), *batch])
+            await self._replay.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
