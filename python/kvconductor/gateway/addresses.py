@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 from urllib.parse import urlsplit
 
-from kvconductor._common.registration import url_host
+from kvconductor._common.urls import url_host
 from kvconductor.errors import InvalidInputError
 
 

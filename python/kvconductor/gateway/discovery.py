@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvconductor._common.registration import url_host
+from kvconductor._common.urls import url_host
 from kvconductor.gateway.addresses import is_own_machine
 
 type Kind = Literal["vllm", "sglang"]

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import Metric
 
 from kvconductor import server
-from kvconductor._common.registration import url_host
+from kvconductor._common.urls import url_host
 from kvconductor.conductor import Conductor
 from kvconductor.errors import InvalidInputError
 from kvconductor.gateway import findings, metrics
