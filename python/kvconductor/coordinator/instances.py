@@ -28,7 +28,7 @@ class _Description(BaseModel):
 
 
 class Endpoint(_Description):
-    """Where one DP rank runs. A port given here replaces that of the configuration's pattern, and needs none."""
+    """Where one DP rank runs. A port given here needs no pattern in the configuration, and overrides one."""
 
     id: Rank
     ip: Name
