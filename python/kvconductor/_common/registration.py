@@ -14,7 +14,6 @@ from pydantic import (
 )
 
 from kvconductor._common.urls import checked_zmq_url
-from kvconductor._common.urls import url_host as url_host
 from kvconductor._core import TIER_NAMES
 from kvconductor.errors import InvalidInputError, LimitExceededError, describe_faults
 

@@ -149,14 +149,14 @@ class Stream:
 
     def on_messages(self, messages: list[Message]) -> bool:
         self._intake.changed[self.number] = self
-        ordering, from_bytes = self.ordering, int.from_bytes
+        live, from_bytes = self.ordering.live, int.from_bytes
         for frames in messages:
             if len(frames) >= 3 and len(frames[1]) == 8:
-                ordering.live(from_bytes(frames[1]), frames[2])
+                live(from_bytes(frames[1]), frames[2])
             else:
                 self._malformed += 1
                 self._say("skipped a message that is not [topic, sequence number, payload]")
-        return not ordering.held or self._can_hold_more()
+        return not self.ordering.held or self._can_hold_more()
 
     def on_backlog(self, waiting: bool) -> None:
         self._intake.changed[self.number] = self
