@@ -1,12 +1,15 @@
 """The token, the origin check, TLS, and what stays secret."""
 
+import os
+import signal
+import socket
 import ssl
 
 import httpx
 import pytest
 
 from kvconductor import Client, UnavailableError
-from tests.server.wire import RawConnection, ask, query, registration, request
+from tests.server.wire import RawConnection, ask, head, query, registration, request
 from tests.support import A, B, serve, settle, stored
 from tests.support.tls import make_certificate
 
@@ -99,3 +102,21 @@ def test_tls(tmp_path):
             assert ask(http, A * 100_000) == 0
         with Client(server.url.replace("https", "http")) as plain, pytest.raises(UnavailableError):
             plain.workers()
+
+
+def test_a_tls_greeting_that_arrives_before_the_accept(tmp_path):
+    certificate, key = make_certificate(tmp_path)
+    trust = ssl.create_default_context(cafile=certificate)
+    with serve("--ssl-certfile", certificate, "--ssl-keyfile", key) as server:
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        plain = socket.create_connection(("127.0.0.1", server.port))
+        with trust.wrap_socket(plain, server_hostname="127.0.0.1", do_handshake_on_connect=False) as tls:
+            tls.setblocking(False)
+            with pytest.raises(ssl.SSLWantReadError):
+                tls.do_handshake()
+            server.process.send_signal(signal.SIGCONT)
+            tls.settimeout(20)
+            tls.do_handshake()
+            tls.sendall(head(line="GET /health HTTP/1.1"))
+            assert tls.recv(12) == b"HTTP/1.1 200"

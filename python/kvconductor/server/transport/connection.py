@@ -53,7 +53,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: HttpServer) -> None:
         self._server = server
-        self.state = State.NEW
+        self.state = State.HANDSHAKE if server.tls else State.NEW
         self.since = time.monotonic()
         self._unread = b""  # an unfinished head, or what waits for its turn
         self._incoming: tuple[Head, Body] | None = None  # in the state BODY
@@ -119,12 +119,11 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = self._transport = cast(asyncio.Transport, transport)
         self._flow = FlowControl(self._transport)
+        self._server.add(self)
         if self._server.tls:
             # Begun here and not by the listener, so that an unfinished handshake counts as a connection.
-            self.state = State.HANDSHAKE
-            self._socket.pause_reading()
-            self._start(self._shake_hands(self._server.tls))
-        self._server.add(self)
+            # Eagerly, or a greeting that is already waiting would come to `data_received`.
+            self._start(self._shake_hands(self._server.tls), eager=True)
 
     def data_received(self, data: bytes) -> None:
         if self.state is not State.CLOSING:
@@ -301,9 +300,10 @@ class Connection(asyncio.Protocol):
         self._transport, self._flow, self.state = transport, FlowControl(transport), State.NEW
         self._read_request()
 
-    def _start(self, work: Any) -> asyncio.Task[None]:
+    def _start(self, work: Any, *, eager: bool = False) -> asyncio.Task[None]:
         """uvicorn waits for these tasks when it stops."""
-        task, tasks = asyncio.create_task(work), self._server.server_state.tasks
+        task = asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=eager)
+        tasks = self._server.server_state.tasks
         tasks.add(task)
         task.add_done_callback(tasks.discard)
         return task
