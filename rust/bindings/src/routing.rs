@@ -134,8 +134,8 @@ impl Candidates {
             return Ok(None);
         }
         let chosen = match score.cast::<Formula>() {
-            Ok(formula) => lowest(&formula.get().0.scores(&offer), |a, b| Ok(a < b))?,
-            Err(_) => lowest(&call_policy(&score, length, &offer)?, |a, b| a.lt(b))?,
+            Ok(formula) => lowest(formula.get().0.scores(&offer), |a, b| Ok(a < b))?,
+            Err(_) => lowest(call_policy(&score, length, &offer)?, |a, b| a.lt(b))?,
         };
         let mut candidates = this.try_borrow_mut()?;
         let core::Choice { worker, confirmed_tokens, predicted_tokens, queued_tokens, ticket } = candidates
@@ -168,6 +168,13 @@ fn call_policy<'py>(
 }
 
 /// The first of the lowest.
-fn lowest<T>(scores: &[T], is_less: impl Fn(&T, &T) -> PyResult<bool>) -> PyResult<usize> {
-    (1..scores.len()).try_fold(0, |best, at| Ok(if is_less(&scores[at], &scores[best])? { at } else { best }))
+fn lowest<T>(scores: Vec<T>, is_less: impl Fn(&T, &T) -> PyResult<bool>) -> PyResult<usize> {
+    let mut scores = scores.into_iter().enumerate();
+    let mut best = scores.next().expect("an empty offer is not scored");
+    for other in scores {
+        if is_less(&other.1, &best.1)? {
+            best = other;
+        }
+    }
+    Ok(best.0)
 }

@@ -32,18 +32,15 @@ const BURST_SUFFIX: f64 = 1.0 / 8.0;
 pub fn scores(offer: &Offer) -> Vec<f64> {
     let Kinship { worth_copying, starts_conversation, .. } = offer.kinship;
     let token_cost = IDLE_TOKEN_COST + BUSY_TOKEN_COST * offer.utilization;
-    let (mut least_occupied, mut displacement_cost) = (0.0, 0.0);
-    if starts_conversation {
-        least_occupied = offer.entries.iter().map(|worker| worker.occupied).fold(f64::INFINITY, f64::min);
-        displacement_cost = DISPLACED_TOKEN_COST * offer.conversation_tokens;
-    }
+    let displacement_cost =
+        if starts_conversation { DISPLACED_TOKEN_COST * offer.conversation_tokens } else { 0.0 };
     offer.score_each(|worker| {
         let new = (offer.prompt_tokens - worker.hit.max(worth_copying)).max(1.0);
         let crowding = TOKEN_COST_PER_REQUEST * worker.load.requests as f64;
         worker.backlog
             + new * (token_cost + crowding)
             + ACTIVE_TOKEN_COST * worker.load.active_tokens as f64 * (1.0 + crowding)
-            + displacement_cost * (worker.occupied - least_occupied).min(MOST_DISPLACED)
+            + displacement_cost * (worker.occupied - offer.least_occupied).min(MOST_DISPLACED)
     })
 }
 
@@ -62,7 +59,7 @@ pub(super) fn kinship(offer: &Offer, forks: &[Fork], longest_cached: f64) -> Kin
         let holders = offer.entries.iter().filter(|worker| worker.hit >= HELD_SHARE * fork.tokens as f64);
         wanted > 1.0 && wanted > holders.count() as f64
     };
-    let best = offer.best_hit();
+    let best = offer.best_hit;
     Kinship {
         header,
         worth_copying: forks.iter().rfind(lacks_holders).map_or(0.0, |fork| fork.tokens as f64),

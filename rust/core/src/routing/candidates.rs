@@ -93,6 +93,7 @@ pub struct Candidates {
     queue: Vec<usize>,
     recent: RecentPrompts,
     traffic: Traffic,
+    avoids_any: bool,
     turns: u64,
     replacements: u64,
     seed: u64,
@@ -133,12 +134,18 @@ impl Candidates {
             let Candidate { instance, rank, turn, .. } = &self.slots[slot];
             (*turn, xxh3_64_with_seed(instance.as_bytes(), self.seed.wrapping_add((*rank).into())))
         });
+        self.note_avoidance();
     }
 
     pub fn set_avoidance(&mut self, worker: Worker, avoidance: u8) {
         if let Some(slot) = self.slot(worker) {
             self.slots[slot].status.avoidance = avoidance;
+            self.note_avoidance();
         }
+    }
+
+    fn note_avoidance(&mut self) {
+        self.avoids_any = self.queue.iter().any(|&slot| self.slots[slot].status.avoidance > 0);
     }
 
     pub fn loads(&self, now: f64) -> impl Iterator<Item = (Worker<'_>, Load)> {
@@ -191,20 +198,24 @@ impl Candidates {
         let entry = |&slot: &usize| {
             let Candidate { status, workload, occupied, .. } = &self.slots[slot];
             let mut hit = confirmed[slot];
-            if remembered[slot] as f64 * request.credits[0] > hit {
+            if remembered[slot] > 0 && remembered[slot] as f64 * request.credits[0] > hit {
                 let usable = self.usable(slot, remembered[slot], request) as f64;
                 hit = hit.max((usable * request.credits[0]).round_ties_even());
             }
-            longest_cached = longest_cached.max(if status.lacks_events { hit } else { confirmed[slot] });
-            let (load, backlog) = (workload.load(request.now), workload.backlog(rate, request.now));
+            if hit > longest_cached {
+                longest_cached = longest_cached.max(if status.lacks_events { hit } else { confirmed[slot] });
+            }
+            let (load, backlog) = if workload.is_idle(request.now) {
+                (Load::default(), 0.0)
+            } else {
+                (workload.load(request.now), workload.backlog(rate, request.now))
+            };
             Entry { hit, load, backlog, occupied: *occupied }
         };
         let mut offer = Offer {
-            prompt_tokens: request.length as f64,
-            entries: slots.iter().map(entry).collect(),
             utilization: self.traffic.utilization.get(),
             conversation_tokens: self.traffic.conversation_tokens.get(),
-            ..Offer::default()
+            ..Offer::of(request.length as f64, slots.iter().map(entry))
         };
         offer.kinship = balanced::kinship(&offer, &forks, longest_cached);
         (offer, Shortlist { replacements: self.replacements, slots, remembered })
@@ -313,7 +324,7 @@ impl Candidates {
             slots.retain(|slot| excluded.binary_search(slot).is_err());
         }
         let avoidance = |&slot: &usize| self.slots[slot].status.avoidance;
-        if slots.iter().any(|slot| avoidance(slot) > 0) {
+        if self.avoids_any {
             let least = slots.iter().map(avoidance).min();
             slots.retain(|slot| Some(avoidance(slot)) == least);
         }

@@ -45,7 +45,7 @@ impl Formula {
         match self {
             Self::Balanced => balanced::scores(offer),
             Self::Product => {
-                let hits_count = offer.best_hit() > SMALLEST_USEFUL_SHARE * prompt;
+                let hits_count = offer.best_hit > SMALLEST_USEFUL_SHARE * prompt;
                 offer.score_each(|&Entry { hit, load, .. }| {
                     let new = if hits_count { prompt - hit } else { prompt };
                     (load.queued_tokens as f64 + new.max(1.0)) * (load.requests + 1) as f64
@@ -66,7 +66,7 @@ impl Affinity {
         let prompt = offer.prompt_tokens;
         // Weights above one can credit more than there is.
         let hit = |worker: &Entry| worker.hit.min(prompt);
-        if self.hit_rate_threshold > 0.0 && offer.best_hit().min(prompt) <= self.hit_rate_threshold * prompt {
+        if self.hit_rate_threshold > 0.0 && offer.best_hit.min(prompt) <= self.hit_rate_threshold * prompt {
             return Formula::LeastLoaded.scores(offer);
         }
         match self.mode {

@@ -54,6 +54,10 @@ impl Workload {
         left + REPORTED_BACKLOG_SHARE * self.of_others(now).queued_tokens as f64
     }
 
+    pub fn is_idle(&self, now: f64) -> bool {
+        !self.has_bookings() && now >= self.report_ends
+    }
+
     pub fn has_bookings(&self) -> bool {
         self.booked.requests > 0
     }

@@ -19,6 +19,10 @@ pub struct Offer {
     pub prompt_tokens: f64,
     /// The worker that was chosen longest ago comes first.
     pub entries: Vec<Entry>,
+    pub(super) best_hit: f64,
+    pub(super) least_occupied: f64,
+    /// Those with a prefill in hand.
+    pub(super) busy_workers: usize,
     pub(super) kinship: Kinship,
     /// The share of the time that workers have lately spent on prefill.
     pub(super) utilization: f64,
@@ -41,11 +45,21 @@ impl Offer {
     pub fn new(prompt_tokens: f64, workers: impl IntoIterator<Item = (f64, Load)>) -> Self {
         let entry =
             |(hit, load): (f64, Load)| Entry { hit, load, backlog: load.queued_tokens as f64, occupied: 0.0 };
-        Self { prompt_tokens, entries: workers.into_iter().map(entry).collect(), ..Self::default() }
+        Self::of(prompt_tokens, workers.into_iter().map(entry))
     }
 
-    pub(super) fn best_hit(&self) -> f64 {
-        self.entries.iter().fold(0.0, |best, entry| if entry.hit > best { entry.hit } else { best })
+    /// Sums the entries up as they are made, since each further pass over thousands of workers shows.
+    #[inline]
+    pub(super) fn of(prompt_tokens: f64, entries: impl Iterator<Item = Entry>) -> Self {
+        let (mut best_hit, mut least_occupied, mut busy_workers) = (0.0, f64::INFINITY, 0);
+        let mut listed = Vec::with_capacity(entries.size_hint().0);
+        for entry in entries {
+            best_hit = if entry.hit > best_hit { entry.hit } else { best_hit };
+            least_occupied = if entry.occupied < least_occupied { entry.occupied } else { least_occupied };
+            busy_workers += usize::from(entry.load.queued_tokens > 0);
+            listed.push(entry);
+        }
+        Self { prompt_tokens, entries: listed, best_hit, least_occupied, busy_workers, ..Self::default() }
     }
 
     pub(super) fn score_each(&self, score: impl Fn(&Entry) -> f64) -> Vec<f64> {

@@ -43,7 +43,6 @@ impl Traffic {
         self.computed_tokens.add(computed_tokens, 1.0);
         self.conversation_tokens.add(offer.prompt_tokens - offer.kinship.header, 1.0);
         let gap = (now - std::mem::replace(&mut self.last_request, now)).clamp(0.0, LONGEST_GAP_SECS);
-        let busy = offer.entries.iter().filter(|worker| worker.load.queued_tokens > 0).count();
-        self.utilization.add(gap * busy as f64 / offer.entries.len() as f64, gap);
+        self.utilization.add(gap * offer.busy_workers as f64 / offer.entries.len() as f64, gap);
     }
 }
