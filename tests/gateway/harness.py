@@ -70,8 +70,8 @@ class Engine:
     def open_requests(self):
         return sum(rank.open_requests for rank in self.ranks)
 
-    def start(self):
-        self._lab.call(self.simulated.start(self.host, self.port))
+    def start(self, tls=None):
+        self._lab.call(self.simulated.start(self.host, self.port, tls))
         self.port = int(self.simulated.url.rpartition(":")[2])
         return self
 

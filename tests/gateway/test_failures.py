@@ -40,20 +40,19 @@ async def speak_no_http(request, _):
     await asyncio.Event().wait()
 
 
-@pytest.mark.parametrize(
-    "fault", [answer_500, hang_up, hang_up_after_the_headers, stream_an_error, speak_no_http]
-)
-def test_a_request_that_fails_before_its_first_byte_goes_to_another_engine(lab, fault):
-    bad, good = lab.engine(), lab.engine()
-    bad.routes[CHAT] = fault
-    gateway = lab.gateway(bad, good)
-    for _ in range(20):
-        reply = gateway.post(chat(topic(), stream=True))
-        assert (reply.status_code, reply.headers[WORKER]) == (200, good.name)
-        assert reply.text.endswith("[DONE]\n\n")
-    workers = gateway.workers()
-    assert workers[bad.name]["failures"] == workers[bad.name]["requests"] > 0
-    assert workers[good.name]["failures"] == 0
+def test_a_request_that_fails_before_its_first_byte_goes_to_another_engine(lab):
+    faults = (answer_500, hang_up, hang_up_after_the_headers, stream_an_error, speak_no_http)
+    pairs = {fault: [lab.engine(model=fault.__name__) for _ in range(2)] for fault in faults}
+    gateway = lab.gateway(*(engine for pair in pairs.values() for engine in pair))
+    for fault, (bad, good) in pairs.items():
+        bad.routes[CHAT] = fault
+        for _ in range(20):
+            reply = gateway.post(chat(topic(), model=fault.__name__, stream=True))
+            assert (reply.status_code, reply.headers[WORKER]) == (200, good.name), fault
+            assert reply.text.endswith("[DONE]\n\n")
+        workers = gateway.workers()
+        assert workers[bad.name]["failures"] == workers[bad.name]["requests"] > 0, fault
+        assert workers[good.name]["failures"] == 0
 
 
 def test_when_every_engine_fails_three_are_tried_and_the_last_reply_is_relayed(lab):
@@ -181,3 +180,20 @@ def test_draining_has_an_end(lab):
         assert gateway.process.wait(30) == 0
         with pytest.raises(httpx.TransportError):
             reply.read()
+
+
+def test_a_request_that_kills_engines_gets_no_further_than_three(lab):
+    engines = [lab.engine() for _ in range(5)]
+    gateway, deaths = lab.gateway(*engines), []
+    for _ in range(10):  # so that the request finds kept-alive connections
+        gateway.post(chat(topic()))
+    for engine in engines:
+
+        async def die(*_, engine=engine):
+            deaths.append(asyncio.create_task(engine.simulated.kill()))
+            await asyncio.Event().wait()
+
+        engine.routes[CHAT] = die
+    assert is_openai_error(gateway.post(chat("hi")), 502)
+    wait_until(lambda: all(death.done() for death in deaths))
+    assert len(deaths) == 3

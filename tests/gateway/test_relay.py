@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import socket
+import ssl
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from aiohttp import web
 
 from tests.gateway.harness import CHAT, PREDICTED, WORKER, chat, is_openai_error, request_bytes, topic
 from tests.support import wait_until
+from tests.support.tls import make_certificate
 
 
 def everywhere(fleet, path, handler):
@@ -182,6 +184,20 @@ def test_by_default_no_reply_shows_the_choice_and_bodies_have_a_limit(lab):
     assert (reply.status_code, {WORKER, PREDICTED} & set(reply.headers)) == (200, set())
     assert is_openai_error(gateway.post(chat("a" * 100_000)), 413)
     assert is_openai_error(gateway.http.get("/metrics"), 404)
+
+
+def test_https_on_both_sides_and_an_untrusted_engine_gets_nothing(lab, tmp_path):
+    certificate, key = make_certificate(tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    engine = lab.engine(started=False).start(tls)
+    url, flags = engine.simulated.url, (f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}")
+    assert "certificate" in lab.gateway(url, ready=False).wait_for_finding("engine_down")["subjects"][0]
+    assert engine.seen == []
+    gateway = lab.gateway(url, *flags, env={"SSL_CERT_FILE": str(certificate)})
+    assert gateway.url.startswith("https://")
+    assert gateway.post(chat("hi", stream=True)).text.endswith("[DONE]\n\n")
+    assert gateway.findings() == {}
 
 
 def test_connections_have_a_limit(lab):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import ssl
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -82,7 +83,7 @@ class SimulatedEngine:
         self._middlewares = list(middlewares)
         self._stored: dict[str, tuple[dict[str, Any], Prompt]] = {}
 
-    async def start(self, host: str = "127.0.0.1", port: int = 0) -> None:
+    async def start(self, host: str = "127.0.0.1", port: int = 0, tls: ssl.SSLContext | None = None) -> None:
         """Starts with empty caches, also after `kill`."""
         spec = self.spec
         self._context = zmq.asyncio.Context()
@@ -106,8 +107,8 @@ class SimulatedEngine:
         )
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=4096).start()
-        self.url = f"http://{host}:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, host, port, ssl_context=tls, backlog=4096).start()
+        self.url = f"{'https' if tls else 'http'}://{host}:{self._runner.addresses[0][1]}"
 
     async def kill(self) -> None:
         """Cuts every connection, as the end of its process would."""

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import socket
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -39,7 +40,7 @@ class Origin:
         prefix = parts.path.rstrip("/").removesuffix("/v1")
         return cls(is_tls, host, host, port or (443 if is_tls else 80), prefix)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{url_host(self.address)}:{self.port}{self.prefix}"
 
@@ -54,6 +55,15 @@ class Origin:
     @property
     def host_header(self) -> str:
         return f"{url_host(self.host)}:{self.port}"
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its host is an address, and so needs no second look-up."""
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return False
+        return True
 
     async def resolve(self) -> list[Self]:
         """Raises OSError if the name is unknown."""

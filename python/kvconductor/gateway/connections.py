@@ -26,7 +26,7 @@ _KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000),
 )
 
 
@@ -118,12 +118,15 @@ class Connection(asyncio.Protocol):
         self._wake_reader()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name.lower(), value))
+        if not self.status:  # else it is a trailer
+            self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         if (status := self._parser.get_status_code()) < 200:
             self.headers = []  # the real reply follows
+        elif status > 599:
+            raise httptools.HttpParserError("no such status")
         else:
             self.status = status
             self._is_complete = self._expects_no_body

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 import random
 import ssl
@@ -16,9 +17,8 @@ from kvconductor.gateway.options import Options
 
 _log = logging.getLogger(__name__)
 
-_POLL_SECS = 0.5
 # Adapters come and go while an engine runs, and it may restart between two polls.
-_DESCRIBE_SECS = 5
+_POLLS_A_DESCRIPTION = 10
 # An engine's front end can be slow under load, so one that does not answer is given this long.
 ANSWER_SECS = 10
 
@@ -53,22 +53,23 @@ class Engine:
             return reply.status, await reply.read()
 
     async def watch(
-        self, on_change: Callable[[], None], on_loads: Callable[[Engine, list[Load]], None]
+        self,
+        poll_secs: Callable[[], float],
+        on_change: Callable[[], None],
+        on_loads: Callable[[Engine, list[Load]], None],
     ) -> None:
         """Polls until it is cancelled."""
-        options, clock = self._options, asyncio.get_running_loop().time
+        options = self._options
         key = {"authorization": f"Bearer {options.engine_api_key}"} if options.engine_api_key else {}
         get = functools.partial(self.get, headers=key)
-        describe_at = 0.0
         try:
-            while True:
+            for poll in itertools.count():
                 before = self.description, self.is_up, self.problem
                 try:
-                    if self.description is None or not self.is_up or clock() >= describe_at:
+                    if self.description is None or not self.is_up or poll % _POLLS_A_DESCRIPTION == 0:
                         self.description = await describe(
                             get, self.origin.address, options.events_port, options.replay_port
                         )
-                        describe_at = clock() + _DESCRIBE_SECS
                     on_loads(self, await read_loads(get, self.description))
                 except TimeoutError:
                     self._note(f"no answer within {ANSWER_SECS} s", is_silent=True)
@@ -80,7 +81,7 @@ class Engine:
                     on_change()
                 self.pool.close_idle()
                 # Out of step with other gateways, or they would all see the same idle worker at once.
-                await asyncio.sleep(_POLL_SECS * random.uniform(0.5, 1.5))
+                await asyncio.sleep(poll_secs() * random.uniform(0.5, 1.5))
         finally:
             self.pool.close_idle(0)
 

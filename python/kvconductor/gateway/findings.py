@@ -129,12 +129,14 @@ def _examine_worker(figures: WorkerFigures) -> Iterator[tuple[Check, str]]:
 
 def _thrashing(workers: Sequence[WorkerFigures]) -> Iterator[tuple[Check, str]]:
     """A cache thrashes if it is full, and has lately evicted as much as it holds."""
-    known = [(each, each.cached_tokens) for each in workers if each.cached_tokens is not None]
-    for each, held in known:
-        is_full = held >= _FULL_SHARE * (each.worker.description.cache_tokens or 0)
-        if is_full and each.lately["evicted_tokens"] >= held > 0:
-            for other, its in known:
-                size = other.worker.description.cache_tokens or held
-                if its < _EMPTY_SHARE * size and not other.lately["evicted_tokens"]:
-                    yield THRASHING, f"{each.worker.name} (beside {other.worker.name})"
-                    break
+    full, empty = [], []
+    for each in workers:
+        held, size = each.cached_tokens, each.worker.description.cache_tokens
+        if held is None or size is None:
+            continue
+        if held >= _FULL_SHARE * size and each.lately["evicted_tokens"] >= held:
+            full.append(each.worker.name)
+        elif held < _EMPTY_SHARE * size and not each.lately["evicted_tokens"]:
+            empty.append(each.worker.name)
+    if empty:
+        yield from ((THRASHING, f"{name} (beside {empty[0]})") for name in full)

@@ -20,6 +20,9 @@ from kvconductor.gateway.subscriptions import Subscriptions
 _log = logging.getLogger(__name__)
 
 _RESOLVE_SECS = 2
+_POLL_SECS = 0.5
+# A larger fleet is polled less often, so that polling takes under a tenth of a core.
+_MAX_POLLS_A_SECOND = 100
 _UPDATE_SECS = 1
 _UPDATE_WHILE_WARMING_SECS = 0.05
 
@@ -75,6 +78,9 @@ class Fleet:
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=ANSWER_SECS),
+            skip_auto_headers=[
+                "accept-encoding"
+            ],  # compressing its metrics costs an engine more than it saves
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         async with session, asyncio.TaskGroup() as tasks:
@@ -103,6 +109,8 @@ class Fleet:
             others = {url: why for url, why in self.unresolved.items() if url != given.url}
             self.unresolved = others | unresolved
             self._set_engines(session, tasks)
+            if given.is_fixed and not unresolved:
+                return
             await asyncio.sleep(_RESOLVE_SECS)
 
     def _set_engines(self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
@@ -117,10 +125,12 @@ class Fleet:
             for name, origin in origins.items()
         }
         for name in self.engines.keys() - self._watchers.keys():
-            self._watchers[name] = tasks.create_task(
-                self.engines[name].watch(self._changed.set, self._report)
-            )
+            watch = self.engines[name].watch(self._poll_secs, self._changed.set, self._report)
+            self._watchers[name] = tasks.create_task(watch)
         self._changed.set()
+
+    def _poll_secs(self) -> float:
+        return max(_POLL_SECS, len(self.engines) / _MAX_POLLS_A_SECOND)
 
     def _report(self, engine: Engine, loads: list[Load]) -> None:
         for worker, load in zip(self.workers_of.get(engine, ()), loads, strict=False):

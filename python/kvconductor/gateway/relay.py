@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from kvconductor.coordinator import Lease
 from kvconductor.gateway import headers
 from kvconductor.gateway.connections import Connection
+from kvconductor.gateway.engines import Engine
 from kvconductor.gateway.fleet import Fleet
 from kvconductor.gateway.models import Worker
 from kvconductor.gateway.placement import RESPONSES, Placement, place
@@ -27,6 +28,8 @@ CLIENT_LEFT = 499
 _MAX_DELIVERIES = 3
 _NOT_IMPLEMENTED = 501
 _UNANSWERED = 0
+# How long a request and the engine's closing of an idle connection may take to cross.
+_CROSSING_SECS = 1
 # An engine says 200 before it starts on a stream, so a failure comes as the first event.
 _ERROR_EVENT = re.compile(rb'event: error\r?\n|data: ?\{"error"')
 _CLIENTS_FAULT = re.compile(rb'"code": ?4\d\d\b|"invalid_request_error"')
@@ -72,6 +75,7 @@ class _Exchange:
         self._scope = scope
         self._arrived = time.monotonic()
         self._has_left = False
+        self._reached: set[Engine] = set()
         self._placement: Placement | None = None
         self._lease: Lease | None = None
         self._connection: Connection | None = None
@@ -89,7 +93,7 @@ class _Exchange:
         if (choice := placement.choose()) is None:
             raise no_engine()
 
-        header_lines, deliveries = headers.for_engine(scope, body), 0
+        header_lines = headers.for_engine(scope, body)
         while True:
             worker, self._lease = choice
             self._worker, self._routed = worker, time.monotonic()
@@ -102,12 +106,11 @@ class _Exchange:
             ):
                 break
             self._lease.fail()
-            deliveries += connection is not None
             placement.avoid(worker.engine)
-            if deliveries == _MAX_DELIVERIES or (choice := placement.choose()) is None:
+            if len(self._reached) == _MAX_DELIVERIES or (choice := placement.choose()) is None:
                 if piece is not None:
                     break  # the engine's own words about its failure
-                if not deliveries:
+                if not self._reached:
                     raise no_engine()
                 raise RefusedError(502, "The engine failed before it replied.", "engine_failed")
             self._disconnect()
@@ -176,7 +179,7 @@ class _Exchange:
             self._check_count(lease.reported_prompt_tokens)
 
     async def _deliver(self, worker: Worker, header_lines: bytes, body: bytes) -> bytes | None:
-        """The first piece of the reply, or None if there is none. Leaves no connection if it got none."""
+        """The first piece of the reply, or None if the engine failed to send one."""
         engine, scope = worker.engine, self._scope
         target = engine.origin.prefix.encode() + scope["raw_path"]
         if scope["query_string"]:
@@ -195,6 +198,7 @@ class _Exchange:
                 return None
             if self._has_left:
                 raise _ClientLeftError
+            self._reached.add(engine)
             engine.unanswered.add(connection)
             try:
                 connection.send(head, body)
@@ -202,7 +206,7 @@ class _Exchange:
             except ConnectionError:
                 if self._has_left:
                     raise _ClientLeftError from None
-                if idle is None or connection.status or engine.is_silent:
+                if idle is None or connection.status or time.monotonic() - self._routed > _CROSSING_SECS:
                     return None
                 # The engine may just have been closing that connection as idle, so it gets a new one.
                 idle = self._connection = None
