@@ -1,0 +1,1 @@
+"""The gateway beside other gateways, each in front of the same simulated engines."""
