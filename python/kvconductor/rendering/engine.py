@@ -47,13 +47,17 @@ class Engine:
     def token_ids(self, request: Request, route: str) -> Ids:
         if request.has_media:
             raise NotRenderableError("the engine is not asked for a request with media, which it would fetch")
+        body: Json = dict(request.body) if isinstance(request.body, dict) else json.loads(request.body)
+        for holder in (body, body.get("chat_template_kwargs")):
+            if route != COMPLETIONS and isinstance(holder, dict) and holder.get("chat_template") is not None:
+                raise InvalidInputError("chat_template: a template in a request is never run")
         try:
             if self._kind == "vllm" and route not in self._missing_routes:
                 try:
                     return self._render(request, route)
                 except _NoSuchRouteError:  # vLLM has these routes only with --enable-scale-out
                     self._missing_routes.add(route)
-            return self._tokenize(request, route)
+            return self._tokenize(body, route)
         except _NoSuchRouteError:
             self._missing_routes.clear()  # perhaps this is no engine at all, and the next one will be
             raise NotRenderableError(
@@ -81,9 +85,8 @@ class Engine:
         prompts = reply if isinstance(reply, list) else [reply]
         return array("I", prompts[0]["token_ids"]), len(prompts) > 1
 
-    def _tokenize(self, request: Request, route: str) -> Ids:
+    def _tokenize(self, body: Json, route: str) -> Ids:
         """/tokenize is not the path that requests take, so what it leaves out is made up for here."""
-        body: Json = dict(request.body) if isinstance(request.body, dict) else json.loads(request.body)
         if route == CHAT:
             asked, has_more = self._as_chat(body), False
         elif route == COMPLETIONS and body.get("suffix") is None:

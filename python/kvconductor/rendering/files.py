@@ -75,6 +75,8 @@ class ModelFiles:
         names = list(templates) if engine == "sglang" else ["tool_use"] * with_tools + ["default"]
         for name in names:
             if name in templates:
+                if not isinstance(templates[name], str):
+                    raise TypeError(f"the chat template {name} is no string")
                 return templates[name]
         raise NotRenderableError("the model has no chat template; give one as chat_template")
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvconductor._core import LocalRenderer
@@ -15,7 +16,13 @@ def load(
     model: str | os.PathLike[str], engine: str, template: str | None, options: Mapping[str, Any]
 ) -> LocalRenderer:
     """`options` are those of the core that do not come from the files."""
-    files = ModelFiles(model)
+    # Loading frees a million small blocks. Each thread has a heap of its own in glibc, and in the caller's
+    # they would slow down the allocations of every later request.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_load, ModelFiles(model), engine, template, options).result()
+
+
+def _load(files: ModelFiles, engine: str, template: str | None, options: Mapping[str, Any]) -> LocalRenderer:
 
     def template_or_reason(*, with_tools: bool) -> dict[str, str]:
         try:

@@ -52,6 +52,8 @@ def build_pipeline(files: ModelFiles, engine: str) -> Pipeline:
             added.append({**flags, "content": _content(token), "special": True})
     description["added_tokens"] = _with_ids(added, description["model"]["vocab"])
 
+    _check_tokens_are_found_alike(description["added_tokens"])
+
     ids = {token["content"]: token["id"] for token in description["added_tokens"]}
     role_ids = {role: ids[token] for role, token in special_tokens.items() if token}
     prefix, suffix = _around(original.get("post_processor"))
@@ -126,6 +128,18 @@ def _with_ids(tokens: list[Json], vocabulary: dict[str, int] | list[list[Any]]) 
             normalized = token.get("normalized", not flags["special"])
             added[content] = {"id": number, "content": content, "normalized": normalized, **flags}
     return sorted(added.values(), key=lambda token: token["id"])
+
+
+def _check_tokens_are_found_alike(tokens: list[Json]) -> None:
+    """The engines' tokenizers 0.23 and our 1.0 search on from different places after these kinds of token."""
+    for normalized in (False, True):
+        searched_together = [token for token in tokens if token["normalized"] == normalized]
+        starts = {token["content"][0] for token in searched_together}
+        for token in searched_together:
+            if (token["rstrip"] and any(map(str.isspace, starts))) or (
+                token["single_word"] and not starts.isdisjoint(token["content"][1:])
+            ):
+                raise NotRenderableError(f"other added tokens can overlap the token {token['content']!r}")
 
 
 def _around(processor: Json | None) -> tuple[list[int], list[int]]:

@@ -56,6 +56,9 @@ impl Dialect {
                 "continue_final_message: needs add_generation_prompt to be false".into(),
             ));
         }
+        if is_set("continue_final_message") && !template.source.contains("content") {
+            return Err(Error::Invalid("continue_final_message: the template never reads a content".into()));
+        }
         let continued = is_set("continue_final_message").then(|| tag_for_continuing(last)).transpose()?;
 
         let messages = Value::from_object(messages.into_iter().map(with_thinking).collect::<Vec<_>>());

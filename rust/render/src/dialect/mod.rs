@@ -97,10 +97,15 @@ impl Dialect {
             }
             _ => {}
         }
-        for template in [&body.get("chat_template"), &body.get("chat_template_kwargs").get("chat_template")] {
-            if template.is_given() {
-                return Err(template.invalid("a template in a request is never run"));
-            }
+        let (as_field, arguments) = (body.get("chat_template"), body.get("chat_template_kwargs"));
+        // SGLang has no such field, and ignores it.
+        let template = if self.engine == Engine::Vllm && as_field.is_given() {
+            as_field
+        } else {
+            arguments.get("chat_template")
+        };
+        if template.is_given() {
+            return Err(template.invalid("a template in a request is never run"));
         }
         match (self.engine, route) {
             (Engine::Vllm, Route::Responses) => vllm::responses::draft(self, body, now),

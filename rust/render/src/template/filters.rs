@@ -2,11 +2,11 @@
 
 use minijinja::formatting::FormatStyle;
 use minijinja::value::ValueKind;
-use minijinja::{Environment, State, Value, functions, tests};
+use minijinja::{Environment, Value, functions, tests};
 
 use super::python::{
-    Filter, Opaque, Outcome, Stop, as_float, bind, check_length, expect_int, given, is_float, is_number,
-    is_set, is_space, raises, unsupported,
+    Arguments, Filter, Opaque, Outcome, Stop, add_filter, as_float, bind, check_length, expect_int, given,
+    is_float, is_number, is_set, is_space, raises, unsupported,
 };
 use super::{clock, methods, operators, printing};
 use crate::dict::Dict;
@@ -33,7 +33,7 @@ const FILTERS: &[(&str, Filter)] = &[
 
 pub fn register(environment: &mut Environment) {
     for &(name, filter) in FILTERS {
-        environment.add_filter(name, move |all: &[Value]| filter(&all[0], &all[1..]));
+        add_filter(environment, name.into(), filter);
     }
     environment.add_filter("abs", minijinja::filters::abs);
 
@@ -65,13 +65,21 @@ pub fn register(environment: &mut Environment) {
 
     environment.add_function("range", functions::range);
     environment.add_function("namespace", functions::namespace);
-    environment.add_function("_dict", functions::dict);
-    environment.add_function("dict", |state: &mut State, arguments: &[Value]| -> Outcome {
-        Ok(operators::dict(&state.lookup("_dict").unwrap_or_default().call(state, arguments)?))
-    });
+    environment.add_function("dict", dict);
     environment.add_function("strftime_now", clock::strftime_now);
     environment.add_function("raise_exception", || -> Outcome { Err(Stop::Refused("…".into()).into()) });
     environment.add_filter("_refuse", |words: String| -> Outcome { Err(Stop::Refused(words).into()) });
+}
+
+fn dict(Arguments(arguments): Arguments) -> Outcome {
+    let mut dict = Dict::default();
+    for argument in arguments {
+        let entries = if argument.is_kwargs() { &operators::dict(argument) } else { argument };
+        let entries =
+            Dict::of(entries).ok_or_else(|| unsupported("a dict of anything but a dict and keywords"))?;
+        dict.extend(entries.entries().iter().cloned());
+    }
+    Ok(dict.into())
 }
 
 /// Whatever has a length and takes an index, which an undefined value pretends to.

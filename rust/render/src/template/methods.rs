@@ -2,10 +2,11 @@
 
 use minijinja::formatting::{FormatStyle, format};
 use minijinja::value::{Tuple, ValueKind};
-use minijinja::{Environment, Value};
+use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::python::{
-    Filter, Outcome, bind, check_length, expect_int, expect_str, given, is_space, list, raises, unsupported,
+    Filter, Outcome, add_filter, bind, check_length, expect_int, expect_str, given, is_space, list, raises,
+    unsupported,
 };
 use crate::dict::Dict;
 
@@ -59,8 +60,11 @@ const METHODS: &[(&str, Filter)] = &[
 
 pub fn register(environment: &mut Environment) {
     for &(name, method) in METHODS {
-        environment.add_filter(format!("_{name}"), move |all: &[Value]| method(&all[0], &all[1..]));
+        add_filter(environment, format!("_{name}"), method);
     }
+    environment.add_filter("_unknown_method", |name: &str| -> Outcome {
+        Err(Error::new(ErrorKind::UnknownMethod, format!("the method {name}")))
+    });
 }
 
 pub fn is_known(name: &str) -> bool {

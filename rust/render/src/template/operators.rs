@@ -131,8 +131,9 @@ pub fn dict(map: &Value) -> Value {
     map.as_object().and_then(DynObject::try_iter_pairs).into_iter().flatten().collect::<Dict>().into()
 }
 
+/// minijinja loops over `none`, and cannot tell the last letter of a string or item of a generator.
 fn iterated(value: Value) -> Outcome {
-    if value.is_none() || is_number(&value) || Generator::is(&value) {
+    if !value.is_undefined() && value.as_object().is_none() || Generator::is(&value) {
         return list(&value).map(Value::from_object);
     }
     Ok(value)

@@ -135,7 +135,7 @@ pub fn tojson(value: &Value, arguments: &[Value]) -> Outcome {
     let mut writer = JsonWriter::with_format(&mut json, format);
     dump(value, is_set(sort_keys), 0, &mut writer)?;
     writer.finish();
-    Ok(String::from_utf8_lossy(&json).as_ref().into())
+    std::str::from_utf8(&json).map(Value::from).map_err(|_| unsupported("JSON that is not UTF-8"))
 }
 
 fn dump(value: &Value, sort_keys: bool, depth: usize, out: &mut JsonWriter<CustomFormat>) -> Outcome<()> {

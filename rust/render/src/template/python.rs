@@ -4,14 +4,46 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::value::{ArgType, Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::MAX_TEXT_BYTES;
 
 pub type Outcome<T = Value> = Result<T, Error>;
 /// Takes the value that is filtered, then the arguments.
 pub type Filter = fn(&Value, &[Value]) -> Outcome;
+
+pub fn add_filter(environment: &mut Environment, name: String, filter: Filter) {
+    environment.add_filter(name, move |all: Arguments| filter(&all.0[0], &all.0[1..]));
+}
+
+/// All the arguments of a call. Keyword arguments are one value at the end.
+pub struct Arguments<'a>(pub &'a [Value]);
+
+impl<'a> ArgType<'a> for Arguments<'_> {
+    type Output = Arguments<'a>;
+
+    fn from_value(value: Option<&'a Value>) -> Outcome<Self::Output> {
+        Ok(Arguments(value.map_or_default(std::slice::from_ref)))
+    }
+
+    fn from_state_and_values(
+        _: Option<&'a State>,
+        values: &'a [Value],
+        offset: usize,
+    ) -> Outcome<(Self::Output, usize)> {
+        Self::from_state_and_values_mut(None, values, offset)
+    }
+
+    fn from_state_and_values_mut(
+        _: Option<&State>,
+        values: &'a [Value],
+        offset: usize,
+    ) -> Outcome<(Self::Output, usize)> {
+        let rest = values.get(offset..).unwrap_or_default();
+        Ok((Arguments(rest), rest.len()))
+    }
+}
 
 /// Why a filter stopped the template.
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +113,10 @@ pub fn expect_str(value: &Value) -> Outcome<&str> {
 }
 
 pub fn expect_int(value: &Value) -> Outcome<i64> {
-    value.as_i64().filter(|_| !is_float(value)).ok_or_else(|| raises("a value is not an integer"))
+    match value.as_i64() {
+        Some(number) if !is_float(value) => Ok(number),
+        _ => Err(unsupported("this value in place of an integer")),
+    }
 }
 
 pub fn is_float(value: &Value) -> bool {

@@ -7,7 +7,8 @@ use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Environment, State, Value, filters};
 
 use super::python::{
-    Filter, Generator, Outcome, bind, compare, expect_str, given, is_set, list, raises, unsupported,
+    Arguments, Filter, Generator, Outcome, add_filter, bind, compare, expect_str, given, is_set, list,
+    raises, unsupported,
 };
 use super::{methods, operators, printing};
 use crate::dict::Dict;
@@ -53,7 +54,7 @@ const FILTERS: &[(&str, Filter)] = &[
 
 pub fn register(environment: &mut Environment) {
     for &(name, filter) in FILTERS {
-        environment.add_filter(name, move |all: &[Value]| filter(&all[0], &all[1..]));
+        add_filter(environment, name.into(), filter);
     }
     environment.add_filter("_map", filters::map);
     environment.add_filter("_select", filters::select);
@@ -61,10 +62,14 @@ pub fn register(environment: &mut Environment) {
     environment.add_filter("_selectattr", filters::selectattr);
     environment.add_filter("_rejectattr", filters::rejectattr);
     for builtin in ["_map", "_select", "_reject", "_selectattr", "_rejectattr"] {
-        environment.add_filter(&builtin[1..], move |state: &mut State, all: &[Value]| -> Outcome {
-            let items = if all[0].is_true() { list(&state.apply_filter(builtin, all)?)? } else { Vec::new() };
-            Ok(Generator::over(items))
-        });
+        environment.add_filter(
+            &builtin[1..],
+            move |state: &mut State, Arguments(all): Arguments| -> Outcome {
+                let items =
+                    if all[0].is_true() { list(&state.apply_filter(builtin, all)?)? } else { Vec::new() };
+                Ok(Generator::over(items))
+            },
+        );
     }
 }
 

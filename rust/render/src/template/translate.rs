@@ -271,6 +271,9 @@ impl Translator<'_> {
                     self.arguments(&call.args, "")
                 )
             }
+            (Expr::GetAttr(method), _) if operators::may_be_method(method.name) => {
+                format!("({}|_unknown_method)", quoted(method.name))
+            }
             (Expr::Var(function), [CallArg::Pos(words)]) if function.id == "raise_exception" => {
                 format!("({}|_refuse)", quoted(&own_words(words)))
             }

@@ -19,14 +19,14 @@ const KNOWN_PART_KEYS: &str = "type text audio_embeds audio_url closed data file
 pub struct Reader {
     takes_parts: bool,
     media: Media,
-    /// Whether tool calls keep the order of their keys. Pydantic changes it in a chat.
-    keeps_order: bool,
+    /// The messages of a response do not pass through pydantic, which is stricter and reorders keys.
+    is_responses: bool,
     arguments: ArgumentParser,
 }
 
 impl Reader {
-    pub fn new(takes_parts: bool, media: Media, keeps_order: bool) -> Self {
-        Self { takes_parts, media, keeps_order, arguments: ArgumentParser::new() }
+    pub fn new(takes_parts: bool, media: Media, is_responses: bool) -> Self {
+        Self { takes_parts, media, is_responses, arguments: ArgumentParser::new() }
     }
 
     pub fn message(&mut self, given: &Field) -> Result<Dict> {
@@ -74,6 +74,13 @@ impl Reader {
             Some(_) if content.as_str().is_some() => parts.extend(self.part(&content, role)?),
             Some(_) if !content.is_list() => {
                 return Err(content.invalid("expected a string or a list of parts"));
+            }
+            Some(_)
+                if !self.is_responses
+                    && content.is_true()
+                    && content.items()?.all(|part| is_foreign(&part)) =>
+            {
+                return Err(content.declined("vLLM mostly refuses a chat's parts if none is of type text"));
             }
             Some(_) => {
                 for part in content.items()? {
@@ -151,7 +158,7 @@ impl Reader {
         let arguments = self.arguments.object(&given_function.get("arguments"))?;
 
         // A key keeps the place of its first insertion.
-        let mut function = if self.keeps_order {
+        let mut function = if self.is_responses {
             Dict::default()
         } else {
             dict! { "arguments": (), "name": () }
@@ -163,6 +170,10 @@ impl Reader {
         call.insert("function", function);
         Ok(call)
     }
+}
+
+fn is_foreign(part: &Field) -> bool {
+    part.as_str().is_some() || matches!(part.get("type").as_str(), Some("input_text" | "output_text"))
 }
 
 /// For a template that does not know that role. All system messages then merge at the front.
