@@ -1,0 +1,1 @@
+"""The chats of the `render` suite. The crate in this folder times Dynamo on them."""
