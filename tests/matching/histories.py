@@ -3,11 +3,13 @@
 import hashlib
 import random
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from tests.matching.naive_events import ARRAY_FIELDS, Prompt, low_64_bits
 
 HOSTS = ["127.0.0.2", "127.0.0.3"]
 BACKENDS = [*HOSTS, "127.0.0.2:9000", "tcp://127.0.0.3:9000", "127.0.0.9", "store-a", ""]
+KEY_FORMS = [None, None, "m@head_or_tp_rank:0@group:{}@{}", "m@tp_rank:0@group:{}@{}"]
 OWN_MEDIA = {"cpu": ["CPU", "CPU_PINNED"], "disk": ["STORAGE", "DISK"]}
 # (kind, block size in base blocks, window in base blocks)
 FULL = ("full_attention", 1, None)
@@ -53,6 +55,7 @@ class History:
         self.length = self.random.choice([4, 8, 8, 16, 150])
         self.prompts, self.engines, self.names = [], {}, iter(range(10**6))
         self.steps = []
+        self.key_form = self.random.choice(KEY_FORMS)
         for _ in range(self.random.randint(2, 8)):
             self.prompts.append(self.new_prompt())
 
@@ -145,19 +148,22 @@ class History:
             "sglang": sglang,
             "count_copies": self.chance(0.8),
             "restores_all_groups": self.chance(0.4),
+            "older_drafter": self.chance(0.15),
         }
         registered = engine.size * 2 if plain and self.chance(0.2) else engine.size
         self.do("add_worker", engine.name, self.random.choice(HOSTS), registered, options)
         self.introduce(engine)
 
     def introduce(self, engine):
-        """An engine's first request shows its block size and all its groups."""
+        """An engine's first request shows its block size, its groups, and that it offloads single blocks."""
         prompt = Prompt([9] * (4 * engine.size + 1))
         self.send(engine, self.device_events(engine, prompt, 0, 4))
+        if "tiers" in self.features:
+            self.send(engine, [self.stored(engine, prompt, 0, 1, "CPU")])
 
     def add_pool(self):
-        taken = [pool.reach for pool in self.trial.cautious.pools.values()]
-        free = [name for name, worker in self.trial.cautious.workers.items() if worker not in taken]
+        taken = [pool.reach for pool in self.trial.model.pools.streams.values()]
+        free = [name for name, worker in self.trial.model.workers.items() if worker not in taken]
         reach = self.random.choice(["central_pool", "central_pool", "node_pool", *free[:1]])
         self.do("add_pool", f"pool-{next(self.names)}", self.random.choice(HOSTS), self.size, reach)
 
@@ -174,9 +180,9 @@ class History:
         return self.random.choice(list(self.engines.values()))
 
     def pick_pool(self):
-        if not self.trial.cautious.pools:
+        if not self.trial.model.pools.streams:
             self.add_pool()
-        return self.random.choice(list(self.trial.cautious.pools))
+        return self.random.choice(list(self.trial.model.pools.streams))
 
     def pick_range(self, engine):
         """Part of a prompt: from the root, on from an earlier part, or anywhere."""
@@ -247,10 +253,9 @@ class History:
     def lower_event(self, engine, medium, hashing):
         prompt, start, stop = self.pick_range(engine)
         event = self.stored(engine, prompt, start, stop, medium, hashing)
-        worker = self.trial.cautious.workers[engine.name]
-        placed = all(worker.place(low_64_bits(block)) for block in event["block_hashes"])
-        # It is open which of two lower-tier stores wins if they disagree on a waiting block's media.
-        misleading = "relabelling" in self.features and not prompt.media
+        worker = self.trial.model.workers[engine.name]
+        placed = all(low_64_bits(block) in worker.placed for block in event["block_hashes"])
+        misleading = "relabelling" in self.features
         if self.trial.expiring:  # only a block that is held is sure to be known still
             placed = placed and all(worker.holds(low_64_bits(block)) for block in event["block_hashes"])
             misleading = False
@@ -278,7 +283,11 @@ class History:
 
     def announce(self):
         engine = self.pick_engine()
-        self.send(engine, [self.lower_event(engine, self.random.choice(["cpu", "disk"]), None)])
+        event = self.lower_event(engine, self.random.choice(["cpu", "disk"]), None)
+        if engine.names_groups:
+            event |= {"group_idx": self.random.randrange(len(engine.groups))}
+            event |= {} if engine.groups[event["group_idx"]] == FULL else {"token_ids": []}
+        self.send(engine, [event])
 
     def removals(self, tier, group, blocks):
         medium = "GPU" if tier == "npu" else self.random.choice(OWN_MEDIA[tier])
@@ -293,10 +302,10 @@ class History:
 
     def remove(self):
         engine = self.pick_engine()
-        shelves = [(key, held) for key, held in self.trial.generous.workers[engine.name].held.items() if held]
+        holdings = [(key, held) for key, held in self.trial.model.workers[engine.name].held.items() if held]
 
-        if shelves:
-            (tier, group), held = self.random.choice(shelves)
+        if holdings:
+            (tier, group, _), held = self.random.choice(holdings)
             blocks = self.some_of(list(held))
             if self.chance(0.1):
                 blocks = self.some_of(
@@ -322,43 +331,56 @@ class History:
             engine.hashing = self.new_hashing()
             self.introduce(engine)
 
-    def send_to_pool(self, pool, kind, backend, medium, digests):
+    def send_to_pool(self, pool, kind, backend, medium, digests, group=0):
         event = {"event_type": kind, "backend_id": backend, "medium": medium}
         if kind == "cleared":
             events = [event]
-        elif self.chance(0.3) and all(isinstance(digest, bytes) for digest in digests):
-            events = [event | {"seq_hashes": [], "object_key": f"m@tp_rank:0@{d.hex()}"} for d in digests]
+        elif self.key_form:
+            keys = [self.key_form.format(group, f"{low_64_bits(digest):064x}") for digest in digests]
+            events = [event | {"seq_hashes": [], "object_key": key} for key in keys]
         else:
             events = [event | {"seq_hashes": [low_64_bits(digest)]} for digest in digests]
         self.do("send", pool, {"events": events} if self.chance(0.3) else [1500, events, 0])
 
     def pool_event(self):
         pool = self.pick_pool()
-        shelves = [(key, held) for key, held in self.trial.generous.pools[pool].held.items() if held]
+        holdings = self.pool_holdings(pool)
         backend, tier = self.random.choice(BACKENDS), self.random.choice(["cpu", "cpu", "disk"])
-        if shelves and self.chance(0.35):
-            (backend, tier), held = self.random.choice(shelves)
+        if holdings and self.chance(0.35):
+            backend, tier, group, held = self.random.choice(holdings)
             if self.chance(0.15):
                 self.send_to_pool(pool, "cleared", backend, self.random.choice([tier, None]), [])
             else:
-                self.send_to_pool(pool, "removed", backend, tier, self.some_of(list(held)))
+                self.send_to_pool(pool, "removed", backend, tier, self.some_of(held), group)
             return
         engine = self.pick_engine()
         prompt, start, stop = self.pick_range(engine)
         digests = engine.digests(prompt)[start:stop]
         if self.chance(0.3):
             self.random.shuffle(digests)
-        self.send_to_pool(
-            pool, "stored", backend, None if tier == "cpu" and self.chance(0.2) else tier, digests
-        )
+        medium = None if tier == "cpu" and self.chance(0.2) else tier
+        for group in range(len(engine.groups)):
+            if self.chance(0.85):
+                self.send_to_pool(pool, "stored", backend, medium, digests, group)
+
+    def pool_holdings(self, pool):
+        """(backend, tier, group, hashes), whether they have met their engine event or not."""
+        holdings = []
+        for label, backend in self.trial.model.pools.streams[pool].backends.items():
+            holdings += [(label, *key, list(held)) for key, held in backend.held.items() if held]
+            for key, waits in groupby(
+                sorted(backend.pending, key=lambda wait: str(wait[1:])), lambda w: w[1:]
+            ):
+                holdings.append((label, *key, sorted(block for block, *_ in waits)))
+        return holdings
 
     def remove_everything(self):
-        for name, worker in self.trial.generous.workers.items():
-            for (tier, group), held in list(worker.held.items()):
-                while held:
-                    self.send(self.engines[name], self.removals(tier, group, list(held)))
-        for name, pool in self.trial.generous.pools.items():
-            for (backend, tier), held in list(pool.held.items()):
-                self.send_to_pool(name, "removed", backend, tier, list(held))
+        for name, worker in self.trial.model.workers.items():
+            while left := next(((key, held) for key, held in worker.held.items() if held), None):
+                (tier, group, _), held = left
+                self.send(self.engines[name], self.removals(tier, group, list(held)))
+        for name in self.trial.model.pools.streams:
+            for backend, tier, group, held in self.pool_holdings(name):
+                self.send_to_pool(name, "removed", backend, tier, held, group)
         for prompt in self.prompts:
             self.ask(prompt)

@@ -1,5 +1,6 @@
 """Reads payloads for the naive model, without the core's decoder."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,6 +76,7 @@ class EngineEvent:
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
     cache_salt: str | None = None
+    as_array: bool = False
 
     def __post_init__(self):
         self.block_hashes = [low_64_bits(value) for value in self.block_hashes]
@@ -85,6 +87,19 @@ class EngineEvent:
     def tier(self):
         """None for the announcement of a write to a pool."""
         return TIERS.get(self.medium)
+
+    @property
+    def group(self):
+        return (
+            0
+            if self.group_idx is None and self.type == "BlockStored" and self.tier == "npu"
+            else self.group_idx
+        )
+
+    @property
+    def is_dense(self):
+        """Whether its tokens say what each of its blocks is."""
+        return bool(self.token_ids) and len(self.token_ids) == len(self.block_hashes) * self.block_size
 
     @property
     def eagle(self):
@@ -109,17 +124,28 @@ class EngineEvent:
 def engine_events(payload):
     for event in msgpack.unpackb(payload)[1]:
         if isinstance(event, list):
-            event = dict(zip(["type", *ARRAY_FIELDS[event[0]]], event, strict=False))
+            event = dict(zip(["type", *ARRAY_FIELDS[event[0]]], event, strict=False), as_array=True)
         yield EngineEvent(**event)
 
 
+class PoolEvent(NamedTuple):
+    kind: str
+    backend: str
+    tiers: list
+    hashes: list
+    group: int | None
+    from_start: bool
+
+
 def pool_events(payload):
-    """Yields (kind, backend, tiers, hashes)."""
     batch = msgpack.unpackb(payload)
     for event in batch["events"] if isinstance(batch, dict) else batch[1]:
         kind, medium = event["event_type"], event.get("medium")
         tiers = [medium] if medium else ["cpu", "disk"] if kind == "cleared" else ["cpu"]
-        hashes = event.get("seq_hashes") or [
-            k for k in event.get("object_key", "").split("@") if len(k) == 64
-        ]
-        yield kind, event["backend_id"], tiers, [low_64_bits(value) for value in hashes]
+        key = event.get("object_key") or ""
+        hashes = event.get("seq_hashes") or [field for field in key.split("@") if len(field) == 64]
+        group = re.search(r"@group:(\d+)", key)
+        from_start = "@tp_rank:" in key or "@layer_id:" in key
+        yield PoolEvent(
+            kind, event["backend_id"], tiers, [*map(low_64_bits, hashes)], group and int(group[1]), from_start
+        )

@@ -13,12 +13,12 @@ from tests.matching.fleet import pooled, removed, stored
         (stored("X", medium="TAPE"), "unknown_medium"),
         (stored("X", "a", parent="a"), "cycle"),
         (removed("x"), "unknown_block"),
-        (stored("XY", "y", block_size=8, medium="CPU"), "block_size_mismatch"),
-        (stored("X", "xy", block_size=2, group_idx=1, kv_cache_spec_kind="mamba"), "finer_group"),
+        (stored([1] * 6, "y", block_size=6, medium="CPU"), "block_size_mismatch"),
         (stored("X", group_idx=1, kv_cache_spec_kind="cross_attention"), "unused_group"),
         (pooled("", object_key="plain-key"), "no_hash"),
+        (pooled("a", object_key="dspark-prefix-v1@m@group:0@" + "ab" * 32), "draft_state"),
         (pooled("a", medium="xpu"), "pool_device_medium"),
-        (pooled("a", tenant_id="other"), "unknown_model"),
+        (pooled("abc", tenant_id="other"), "unknown_model"),
     ],
 )
 def test_an_unusable_event_is_counted_under_its_reason(worker, event, reason):

@@ -23,6 +23,17 @@ def test_a_child_confirms_its_prefix_on_the_device_as_one_copy_each(worker):
     assert worker.hit("ABC") == 4
 
 
+def test_a_child_confirms_only_its_own_chain_of_hashes(worker):
+    """An engine that restarts unseen hashes with another seed, and never removes its earlier hashes."""
+    for names in ("xy", "ab"):
+        worker.send(stored("AB", names))
+        worker.mark("gap")
+    worker.send(stored("C", parent="b"))
+    assert worker.hit("ABC") == 12
+    worker.send(removed("cba"))
+    assert worker.hit("ABC") == 0
+
+
 def test_a_lower_tier_store_confirms_nothing_above_it(worker):
     worker.send(stored("AB"))
     worker.mark("gap")

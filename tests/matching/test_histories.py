@@ -46,7 +46,6 @@ def play(features, count, lifetime=None):
 def test_answers_agree_with_the_naive_model(features):
     seen = sum((trial.seen for _, trial in play(features, COUNT)), Counter())
     if COUNT >= 8:  # a single history, replayed by its seed, need not reach everything
-        assert seen["exact"] > 2 * seen["bounded"]
         assert seen["npu_blocks"]
         assert bool(seen["cpu_blocks"] and seen["disk_blocks"]) == (
             "tiers" in features or "pools" in features

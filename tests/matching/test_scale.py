@@ -36,7 +36,7 @@ def test_a_very_long_chain_needs_no_deep_stack(step, order):
         parts = [chain[start : start + step] for start in chain[::step]][::order]
         worker.send(*(stored(p, p, parent=p[0] - 1 if p[0] else None, block_size=1) for p in parts))
         copy = _core.Index()
-        copy.restore(fleet.index.save(b""))
+        copy.load(fleet.index.save(b""))
         hits = worker.hit(chain), copy.query(MODEL, list(chain))[worker.name, 0].matched_tokens
         worker.send(CLEARED)
         fleet.wait_until_empty()

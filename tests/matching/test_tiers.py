@@ -73,6 +73,20 @@ def test_device_copies_are_counted_until_a_clear(worker):
     assert worker.hit("A") == 0
 
 
+def test_a_full_report_leaves_no_copy_even_of_a_single_block_before_it(worker):
+    worker.send(stored("AB"), stored("A"), stored("AB"), stored("A"), removed("b"))
+    assert worker.hit("AB") == 4
+    worker.send(removed("a"))
+    assert worker.hit("AB") == 0
+
+
+def test_a_true_copy_that_passed_for_a_repeat_is_found_again_by_the_next_store(worker):
+    worker.send(stored("AB"), stored("AB"), stored("A"), removed("a"))
+    assert worker.hit("AB") == 0
+    worker.send(stored("CD", parent="b"))
+    assert worker.hit("ABCD") == 16
+
+
 def test_hundreds_of_copies_need_as_many_removals(worker):
     worker.send(*[stored("A")] * 300, *[removed("a")] * 299)
     assert worker.hit("A") == 4
@@ -87,15 +101,6 @@ def test_a_repeat_is_no_copy_on_lower_tiers_or_with_counting_off(fleet, medium, 
     assert worker.hit("A") == 4
     worker.send(removed("a", medium))
     assert worker.hit("A") == 0
-
-
-@pytest.mark.parametrize(("sglang", "left"), [(False, (0, 2, 1)), (True, (0, 0, 0))])
-def test_a_clear_spares_lower_tiers_unless_the_engine_is_sglang(fleet, sglang, left):
-    worker, other = fleet.worker(sglang=sglang), fleet.worker()
-    for each in (worker, other):
-        hold(each, "AB", "AB", "C")
-    worker.send(CLEARED)
-    assert (worker.counts("ABC"), other.counts("ABC")) == (left, (2, 0, 1))
 
 
 def test_stores_wait_for_their_parents_in_every_order():

@@ -97,7 +97,7 @@ impl Index {
         role.py().detach(|| self.0.add_member(spec)).map(|member| member.0).map_err(raise)
     }
 
-    #[pyo3(signature = (member, *, sglang, count_copies, offload, restores_all_groups))]
+    #[pyo3(signature = (member, *, sglang, count_copies, offload, restores_all_groups, older_drafter = None))]
     fn set_options(
         &self,
         member: u64,
@@ -105,9 +105,15 @@ impl Index {
         count_copies: bool,
         offload: &Object,
         restores_all_groups: bool,
+        older_drafter: Option<bool>,
     ) -> PyResult<()> {
-        let options =
-            Options { sglang, count_copies, offload: argument("offload", offload)?, restores_all_groups };
+        let options = Options {
+            sglang,
+            count_copies,
+            offload: argument("offload", offload)?,
+            restores_all_groups,
+            older_drafter,
+        };
         offload.py().detach(|| self.0.set_options(MemberId(member), options));
         Ok(())
     }
@@ -259,10 +265,6 @@ impl Index {
             });
             Ok(bytes)
         }
-    }
-
-    fn restore(&self, py: Python, snapshot: &[u8]) -> PyResult<Vec<u8>> {
-        Ok(self.load(py, snapshot)?.0)
     }
 
     fn load(&self, py: Python, snapshot: &[u8]) -> PyResult<(Vec<u8>, bool)> {

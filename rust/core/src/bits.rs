@@ -32,9 +32,39 @@ pub fn each(mut mask: u64) -> impl Iterator<Item = usize> {
 }
 
 /// In a run that starts at `depth`, the offsets at which a block `stride` times as large ends.
+#[inline]
 pub fn strided(depth: usize, stride: usize) -> u64 {
     if stride == 1 {
         return u64::MAX;
     }
-    (stride - 1 - depth % stride..64).step_by(stride).fold(0, |mask, offset| mask | 1 << offset)
+    let first = stride - 1 - depth % stride;
+    MULTIPLES.get(stride).copied().unwrap_or(1).unbounded_shl(first as u32)
+}
+
+/// For each stride, the offsets that are multiples of it.
+static MULTIPLES: [u64; 64] = {
+    let mut masks = [0; 64];
+    let mut stride = 1;
+    while stride < 64 {
+        let mut offset = 0;
+        while offset < 64 {
+            masks[stride] |= 1 << offset;
+            offset += stride;
+        }
+        stride += 1;
+    }
+    masks
+};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strided_offsets_are_those_whose_end_is_a_multiple() {
+        for (depth, stride) in (0..140).flat_map(|depth| (1..140).map(move |stride| (depth, stride))) {
+            let expected: Vec<_> = (0..64).filter(|offset| (depth + offset + 1) % stride == 0).collect();
+            assert_eq!(each(strided(depth, stride)).collect::<Vec<_>>(), expected, "{depth} {stride}");
+        }
+    }
 }

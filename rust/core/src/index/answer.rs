@@ -64,7 +64,7 @@ impl Index {
         let model = self.model(query.tenant, query.model).filter(|model| model.members.load(Relaxed) > 0);
         let model = model
             .ok_or_else(|| Error::UnknownModel { model: query.model.into(), tenant: query.tenant.into() })?;
-        let shapes: SmallVec<Shape, 2> = model.index.read().shapes().into();
+        let shapes: SmallVec<Shape, 2> = model.index.read().shapes().collect();
         let stands_for_tokens =
             matches!(query.prompt, Prompt::Hashes(_)) && query.in_tokens && query.block_size > 0;
         if stands_for_tokens && shapes.iter().any(|&shape| shape != Shape::plain(query.block_size)) {
@@ -76,7 +76,8 @@ impl Index {
             shapes.iter().map(|&shape| query.path(shape, &self.config)).collect();
         let paths = paths?;
         hashed();
-        let matches = model.index.read().find(query, shapes.into_iter().zip(paths.iter().map(AsRef::as_ref)));
+        let hashed: SmallVec<_, 2> = shapes.into_iter().zip(paths.iter().map(AsRef::as_ref)).collect();
+        let matches = model.index.read().find(query, &hashed);
         model.queries.fetch_add(1, Relaxed);
         if !query.cache_salt.is_empty() {
             model.salted_queries.fetch_add(1, Relaxed);

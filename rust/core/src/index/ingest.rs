@@ -112,6 +112,7 @@ impl Index {
                 stream: id,
                 tier: stream.tier,
                 complete: stream.is_complete_for_engine(),
+                just_cleared: false,
                 now,
             };
             let outcome =
@@ -141,6 +142,7 @@ impl Index {
                 stream: StreamId::HTTP,
                 tier: Tier::Npu,
                 complete: true,
+                just_cleared: false,
                 now,
             };
             let (model, events) = (member.model(), (&batch.events[..], batch));
@@ -163,7 +165,7 @@ impl Index {
             let Event::Pool(event) = event else { continue };
             let hashes = &batch.hashes[event.hashes.clone()];
             let models = self.models_for(event, member);
-            let mut found = 0;
+            let (mut found, mut fault) = (0, None);
             for model in &models {
                 let applied = directory.change(model, |index| {
                     let found = index.apply_pool((id, member.reach(stream)), event, hashes, tally, now);
@@ -173,12 +175,14 @@ impl Index {
                 if applied.is_err() {
                     stream.has_gap.set(true);
                 }
-                applied
-                    .flatten()
-                    .map_or_else(|reason| tally.skip(reason, hashes.len().max(1)), |count| found += count);
+                match applied.flatten() {
+                    Ok(count) => found += count,
+                    Err(reason) => fault = Some(reason),
+                }
             }
             match event.action {
-                PoolAction::Stored if models.is_empty() => tally.skip(Skip::UnknownModel, hashes.len()),
+                _ if let Some(reason) = fault => tally.skip(reason, event.merged),
+                PoolAction::Stored if models.is_empty() => tally.skip(Skip::UnknownModel, event.merged),
                 PoolAction::Removed => tally.skip(Skip::UnknownBlock, hashes.len().saturating_sub(found)),
                 _ => {}
             }
@@ -257,24 +261,25 @@ fn apply_engine_events(
         }
         outcome.resized = index.shape(source.owner).block_size != size;
         let mut blocks = 0;
-        for event in events {
+        for (at, event) in events.iter().enumerate() {
             let Event::Engine(event) = event else { continue };
             if blocks >= SLICE_BLOCKS {
                 RwLockWriteGuard::bump(index);
                 blocks = 0;
             }
             index
-                .apply(&source, event, batch, tally)
+                .apply(&source, (event, &events[at + 1..]), batch, tally)
                 .map_or_else(|reason| tally.skip(reason, 1), |()| outcome.applied += 1);
             match event {
                 EngineEvent::Store(store) => blocks += store.hashes.len(),
                 EngineEvent::Remove(remove) => blocks += remove.hashes.len(),
                 EngineEvent::Clear(medium) if source.tier_of(*medium) == source.tier => {
-                    (source.complete, outcome.complete) = (true, Some(true));
+                    (source.complete, source.just_cleared, outcome.complete) = (true, true, Some(true));
                 }
                 EngineEvent::Clear(_) => {}
             }
         }
+        index.place_fine_blocks(&source, batch);
         index.keep_within_cap();
         outcome
     });

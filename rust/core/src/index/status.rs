@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Serialize;
 
 use super::{Index, MemberId, MemberRole};
-use crate::model::{Holdings, ModelCounts, Tally};
+use crate::model::{Holdings, Learned, ModelCounts, Tally};
 use crate::types::event::StreamId;
 use crate::types::hash::Shape;
 
 #[derive(Debug, Serialize)]
 pub struct StreamStatus {
     pub complete: bool,
-    pub upper_bound: bool,
+    #[serde(flatten)]
+    pub learned: Learned,
     #[serde(flatten)]
     pub shape: Shape,
     pub batches: u64,
@@ -55,7 +56,7 @@ impl Index {
             } else {
                 !stream.has_gap.get()
             },
-            upper_bound: member.worker.is_some_and(|owner| index.is_upper_bound(owner)),
+            learned: member.worker.map_or_default(|owner| index.learned(owner)),
             shape: member.worker.map_or(Shape::plain(member.spec.block_size), |owner| index.shape(owner)),
             batches: counts.batches,
             engine_events: counts.engine_events,

@@ -8,6 +8,8 @@ mod copies;
 mod planes;
 mod remembered;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use smallvec::SmallVec;
 
@@ -26,11 +28,12 @@ pub struct Ledger {
     tree: Tree,
     /// Of workers, and of pools.
     accounts: [Vec<Account>; 2],
-    /// By worker, which of its first 64 planes are shown on the device. A query asks that of every hold.
+    /// By worker, a bit for each of its first 64 planes that queries see on the device. A query asks that of
+    /// every hold, and this spares it the account.
     device_planes: Vec<u64>,
 }
 
-/// A hash's slot, and the offsets of its lane that the same party knows.
+/// The slot of an engine hash, and all the offsets of that lane which the same owners hold or remember.
 #[derive(Clone, Copy)]
 pub struct Known {
     pub slot: Slot,
@@ -57,6 +60,14 @@ impl Ledger {
 
     /// Gives blocks to a holder, and returns those that it had.
     pub fn add(&mut self, holder: Holder, span: Span, stamp: u64) -> u64 {
+        debug_assert!(
+            self.plane(holder).kind != PlaneKind::Retired || span.mask == 0,
+            "a retired plane takes no blocks"
+        );
+        debug_assert!(
+            span.mask == 0 || span == self.tree.listed(span.lane).within(span.mask),
+            "only placed blocks are held"
+        );
         let had = self.tree.hold(holder, span, stamp);
         self.plane_mut(holder).blocks += bits::count(span.mask & !had);
         had
@@ -69,6 +80,18 @@ impl Ledger {
             let copies = &mut self.plane_mut(holder).copies;
             copies.add(span.within(had), count);
             copies.add(span.within(!had), count.saturating_sub(1));
+        }
+    }
+
+    /// Leaves a single copy of each of the owner's blocks that begins a prompt.
+    pub fn forget_first_block_copies(&mut self, owner: Owner) {
+        for plane in 0..self.account(owner).planes.len() {
+            let holder = Holder::new(owner, plane);
+            let copied = self.plane(holder).copies.iter().map(|(slot, _)| slot);
+            let first: Vec<_> = copied.filter(|&slot| self.tree.parent_hash(slot).is_none()).collect();
+            for slot in first {
+                self.plane_mut(holder).copies.forget(slot.span());
+            }
         }
     }
 
@@ -93,8 +116,8 @@ impl Ledger {
         }
     }
 
-    /// Takes blocks off the chosen locations, and remembers them. Where `counted` hashes the location's stream only
-    /// one copy goes. Returns the blocks that were there.
+    /// Takes blocks from the chosen locations, and remembers them. At a location of the `counted` stream only
+    /// one copy of each goes. Returns the blocks that were there.
     pub fn evict(
         &mut self,
         owner: Owner,
@@ -190,7 +213,19 @@ impl Ledger {
         })
     }
 
-    /// Drops a run's retired holds, and merges planes that gaps have given one kind. Returns how many blocks
+    /// Recounts every plane's blocks. It reads the whole tree, so it is for assertions.
+    pub fn counts_agree(&self) -> bool {
+        let mut counts = hashbrown::HashMap::<Holder, usize>::new();
+        for hold in (0..self.tree.run_bound()).flat_map(|run| self.tree.holds(run)) {
+            *counts.entry(hold.holder).or_default() += bits::count(hold.mask);
+        }
+        self.accounts().all(|(owner, account)| {
+            let counted = |plane| counts.get(&Holder::new(owner, plane)).copied().unwrap_or_default();
+            account.planes.iter().enumerate().all(|(at, plane)| plane.blocks == counted(at))
+        })
+    }
+
+    /// Drops a run's retired holds, and merges planes that have come to be of one kind. Returns how many blocks
     /// that touched.
     pub fn sweep(&mut self, run: RunId) -> usize {
         let is_stale = |hold: &&Hold| self.account(hold.holder.owner()).is_stale(hold.holder.plane());

@@ -10,8 +10,7 @@ use crate::config::Time;
 use crate::tree::{Holder, Owner};
 use crate::types::event::{StreamId, Tier};
 
-/// With more planes than this the sweep cannot wait. Live kinds number a few thousand at most, so the
-/// limit in [`Holder::PLANES`] is never reached.
+/// With more stale planes than this, they are swept at once, so that an owner stays below [`Holder::PLANES`].
 const CROWDED_PLANES: usize = 512;
 
 /// Where blocks are cached, and who said so.
@@ -20,12 +19,25 @@ pub struct Location {
     #[serde(rename = "feed")]
     pub stream: StreamId,
     pub tier: Tier,
-    /// None for pools, and for offload events that name no group.
+    /// None where the events name no group.
     pub group: Option<u8>,
-    /// False once batches went missing: remembered, but not reported.
+    /// False while the blocks are in doubt: remembered, but not reported.
     pub confirmed: bool,
+    /// Tells apart stores on one tier, in the order in which the worker met them. Zero is the engine's own.
+    #[serde(default)]
+    pub ownership: u8,
+    /// How many clears a lower tier's blocks may or may not have outlived. Zero if that is not the doubt.
+    #[serde(default)]
+    pub clears: u8,
 }
 
+impl Location {
+    pub fn new(stream: StreamId, tier: Tier, group: Option<u8>) -> Self {
+        Self { stream, tier, group, confirmed: true, ownership: 0, clears: 0 }
+    }
+}
+
+/// What it means that a plane has a block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PlaneKind {
     /// Means nothing any more; free once the sweep has taken its blocks.
@@ -70,11 +82,11 @@ impl Account {
         self.planes.iter().position(|plane| plane.kind == kind)
     }
 
-    /// Whether the sweep has to empty this plane.
+    /// Whether the sweep has to empty this plane: it is retired, or an earlier one has the same kind.
     pub(super) fn is_stale(&self, plane: usize) -> bool {
         match self.planes[plane].kind {
             PlaneKind::Retired => true,
-            kind @ PlaneKind::Cache(Location { confirmed: false, .. }) => self.find(kind) != Some(plane),
+            kind @ PlaneKind::Cache(_) => self.find(kind) != Some(plane),
             _ => false,
         }
     }

@@ -14,6 +14,8 @@ use crate::types::hash::EngineHash;
 pub struct Wait {
     pub pool: Owner,
     pub tier: Tier,
+    #[serde(default)]
+    pub group: Option<u8>,
     pub since: Time,
 }
 
@@ -37,18 +39,18 @@ impl Pending {
     }
 
     /// A repeat starts the wait anew.
-    pub fn add(&mut self, hash: EngineHash, pool: Owner, tier: Tier, now: Time) {
+    pub fn add(&mut self, hash: EngineHash, new: Wait) {
         let mut waits = self.0.remove(&hash).unwrap_or_default();
-        waits.retain(|wait| (wait.pool, wait.tier) != (pool, tier));
-        waits.push(Wait { pool, tier, since: now });
+        waits.retain(|wait| (wait.pool, wait.tier, wait.group) != (new.pool, new.tier, new.group));
+        waits.push(new);
         self.0.insert(hash, waits);
     }
 
     /// Returns whether the block was waiting.
-    pub fn remove(&mut self, hash: EngineHash, pool: Owner, tier: Tier) -> bool {
+    pub fn remove(&mut self, hash: EngineHash, chosen: impl Fn(&Wait) -> bool) -> bool {
         let Entry::Occupied(mut entry) = self.0.entry(hash) else { return false };
         let before = entry.get().len();
-        entry.get_mut().retain(|wait| (wait.pool, wait.tier) != (pool, tier));
+        entry.get_mut().retain(|wait| !chosen(wait));
         let after = entry.get().len();
         if after == 0 {
             entry.remove();
@@ -77,5 +79,25 @@ impl Pending {
         if self.0.len() + 64 < self.0.capacity() / 4 {
             self.0.shrink_to_fit();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_group_waits_by_itself_and_a_repeat_starts_anew() {
+        let wait =
+            |group, since| Wait { pool: Owner::new(true, 0), tier: Tier::Cpu, group: Some(group), since };
+        let mut pending = Pending::default();
+        pending.add(EngineHash(1), wait(0, 10));
+        pending.add(EngineHash(2), wait(0, 20));
+        pending.add(EngineHash(1), wait(1, 30));
+        pending.add(EngineHash(1), wait(0, 40));
+        assert_eq!((pending.oldest(), pending.waits().count()), (Some(20), 3));
+
+        assert!(pending.remove(EngineHash(1), |wait| wait.group == Some(1)));
+        assert_eq!(pending.take(EngineHash(1)).iter().map(|wait| wait.since).collect::<Vec<_>>(), [40]);
     }
 }

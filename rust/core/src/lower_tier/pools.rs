@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tree::Owner;
-use crate::types::event::StreamId;
+use crate::types::event::{KeyForm, StreamId};
 use crate::types::host::Host;
 
 /// What a pool's registration says about who can use its blocks.
@@ -18,6 +18,7 @@ pub enum Reach {
     Central,
 }
 
+/// The workers that can use a backend's blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Audience {
     Member(u64),
@@ -26,6 +27,7 @@ pub enum Audience {
     Shared,
 }
 
+/// One `backend_id` of a pool's stream.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Backend {
     #[serde(rename = "feed")]
@@ -34,6 +36,12 @@ pub struct Backend {
     /// Its label, if that is an IP address.
     address: Option<Host>,
     reach: Reach,
+    /// Its keys have shown a connector that looks prompts up from block 0.
+    #[serde(default)]
+    pub from_start: bool,
+    /// Its keys have named a cache group, so it needs no announcement to say that.
+    #[serde(default)]
+    pub names_groups: bool,
 }
 
 impl Backend {
@@ -76,10 +84,17 @@ impl Pools {
     }
 
     pub fn add(&mut self, owner: Owner, stream: StreamId, label: &str, reach: Reach) {
-        self.insert(
-            owner,
-            Backend { stream, label: xxh3_64(label.as_bytes()), address: Host::of_address(label), reach },
-        );
+        let (label, address) = (xxh3_64(label.as_bytes()), Host::of_address(label));
+        self.insert(owner, Backend { stream, label, address, reach, from_start: false, names_groups: false });
+    }
+
+    pub fn learn_from_key(&mut self, owner: Owner, key: KeyForm) {
+        if key != KeyForm::default()
+            && let Some(backend) = self.backends.get_mut(&owner)
+        {
+            backend.from_start |= key.from_start;
+            backend.names_groups |= key.group.is_some();
+        }
     }
 
     fn insert(&mut self, owner: Owner, backend: Backend) {

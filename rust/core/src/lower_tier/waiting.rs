@@ -8,20 +8,18 @@ use smallvec::SmallVec;
 
 use crate::config::{Config, Time};
 use crate::ledger::Location;
-use crate::types::event::{StreamId, Tier};
+use crate::types::event::StreamId;
 use crate::types::hash::{ContentHash, EngineHash};
 
 /// What a store says of its blocks.
 #[derive(Clone, Copy, Debug)]
 pub enum Claim {
+    /// `counted` makes it one more physical copy; otherwise the block is just known to be there.
     Cached { location: Location, counted: bool },
+    /// Written to a pool, whose own event must confirm that.
     Announced,
-}
-
-impl Claim {
-    pub fn is_device(self) -> bool {
-        matches!(self, Self::Cached { location: Location { tier: Tier::Npu, .. }, .. })
-    }
+    /// Only what the blocks are, and not that anyone has them.
+    Described,
 }
 
 /// A continuation: the block with this content that follows this parent.
@@ -58,6 +56,7 @@ impl Orphan {
     pub fn claim(&mut self, claim: Claim, now: Time) {
         match claim {
             Claim::Announced => self.announced = Some(now),
+            Claim::Described => self.remember(now),
             Claim::Cached { location, counted } => {
                 match self.locations.iter_mut().find(|(held, _)| *held == location) {
                     Some((_, copies)) => *copies = copies.saturating_add(counted.into()),
@@ -92,6 +91,10 @@ impl Waiting {
 
     pub fn awaited_parents(&self) -> usize {
         self.children.len()
+    }
+
+    pub fn get(&self, hash: EngineHash) -> Option<&Orphan> {
+        self.orphans.get(&hash)
     }
 
     pub fn edge(&self, hash: EngineHash) -> Option<Edge> {
@@ -174,7 +177,7 @@ impl Waiting {
         if found {
             orphan.remember(now);
         }
-        if orphan.locations.is_empty() && orphan.edge.is_none() {
+        if orphan.locations.is_empty() && orphan.edge.is_none() && orphan.announced.is_none() {
             self.take(hash);
         }
         found
@@ -225,5 +228,55 @@ impl From<Vec<(EngineHash, Orphan)>> for Waiting {
 impl From<Waiting> for Vec<(EngineHash, Orphan)> {
     fn from(waiting: Waiting) -> Self {
         waiting.orphans.into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::event::Tier;
+
+    const STREAM: StreamId = StreamId(1);
+
+    fn edge(parent: u64, firm: bool) -> Edge {
+        Edge { parent: EngineHash(parent), content: ContentHash(7), firm }
+    }
+
+    fn copy() -> Claim {
+        Claim::Cached { location: Location::new(STREAM, Tier::Npu, None), counted: true }
+    }
+
+    #[test]
+    fn only_a_device_store_changes_an_edge() {
+        let (mut waiting, block) = (Waiting::default(), EngineHash(9));
+        waiting.entry(block, Some(edge(1, false)), 0);
+        waiting.entry(block, Some(edge(2, false)), 0);
+        assert_eq!(waiting.edge(block), Some(edge(1, false)));
+        waiting.entry(block, Some(edge(3, true)), 0);
+        assert!(waiting.take_children(EngineHash(1)).is_empty());
+        assert_eq!(waiting.take_children(EngineHash(3)).len(), 1);
+        assert_eq!((waiting.len(), waiting.awaited_parents()), (0, 0));
+    }
+
+    #[test]
+    fn a_removed_block_keeps_its_edge_for_a_while() {
+        let (mut waiting, block, config) = (Waiting::default(), EngineHash(9), Config::default());
+        for _ in 0..2 {
+            waiting.entry(block, Some(edge(1, true)), 0).claim(copy(), 0);
+        }
+        let removals = [0; 3].map(|now| waiting.evict(block, |_| true, Some(STREAM), now));
+        assert_eq!(removals, [true, true, false]);
+        waiting.expire(config.content_ttl - 1, &config);
+        assert_eq!(waiting.len(), 1);
+        waiting.expire(config.content_ttl, &config);
+        assert_eq!(waiting.len(), 0);
+    }
+
+    #[test]
+    fn a_chain_cannot_wait_for_its_own_descendant() {
+        let mut waiting = Waiting::default();
+        waiting.entry(EngineHash(2), Some(edge(1, true)), 0);
+        assert!(waiting.closes_cycle(EngineHash(2), &[EngineHash(1)]));
+        assert!(!waiting.closes_cycle(EngineHash(0), &[EngineHash(1)]));
     }
 }

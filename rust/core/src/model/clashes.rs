@@ -6,7 +6,7 @@ use super::ModelIndex;
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{PlaneKind, Remembered};
-use crate::lower_tier::{Claim, Edge};
+use crate::lower_tier::{Claim, Edge, Wait};
 use crate::tree::{Owner, Position, Scope, Slot, Span};
 use crate::types::event::{Skip, Tier};
 use crate::types::hash::has_repeats;
@@ -162,9 +162,9 @@ impl ModelIndex {
                         plane.copies.iter().find(|&(copied, _)| copied == slot).map_or(0, |(_, count)| count);
                     orphan.locations.push((location, spare.saturating_add(1)));
                 }
-                PlaneKind::Cache(location) if location.confirmed => {
-                    self.pending.add(hash, holder, location.tier, now)
-                }
+                PlaneKind::Cache(location) if location.confirmed => self
+                    .pending
+                    .add(hash, Wait { pool: holder, tier: location.tier, group: location.group, since: now }),
                 PlaneKind::Remembered(Remembered::Announced) => orphan.claim(Claim::Announced, now),
                 _ => {}
             }

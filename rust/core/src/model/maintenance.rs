@@ -12,8 +12,8 @@ use crate::ledger::{Holds, PlaneKind, Remembered};
 use crate::tree::{Hold, Owner, RunId};
 use crate::types::event::Tier;
 
-/// Devices are checked for pool blocks this often per pool lifetime, which bounds the error of an expiry.
-const SWEEPS_PER_POOL_TTL: Time = 32;
+/// Blocks that age are checked this often in a lifetime, which bounds the error of an expiry.
+pub(super) const SWEEPS_PER_LIFETIME: Time = 32;
 
 #[derive(Default)]
 pub struct Maintenance {
@@ -31,6 +31,8 @@ struct Sweep {
     /// Pool blocks stamped before this go for the cap's sake, and so many of those stamped just then.
     cap_stamp: Time,
     cap_ties: usize,
+    /// Whether any worker has a tier that announces no removals.
+    has_silent_tier: bool,
 }
 
 /// A line of waiting or remembered hashes, oldest first.
@@ -41,6 +43,7 @@ enum Queue {
     Announced(Owner),
     Waiting(Owner),
     Pending,
+    AnnouncedGroups,
 }
 
 impl Maintenance {
@@ -83,7 +86,7 @@ impl ModelIndex {
     fn queues(&self) -> impl Iterator<Item = Queue> {
         let owned = |(owner, _)| [Queue::Cleared(owner), Queue::Evicted(owner), Queue::Announced(owner)];
         let waiting = self.workers.iter().map(|(owner, _)| Queue::Waiting(owner));
-        self.ledger.accounts().flat_map(owned).chain(waiting).chain([Queue::Pending])
+        self.ledger.accounts().flat_map(owned).chain(waiting).chain([Queue::Pending, Queue::AnnouncedGroups])
     }
 
     /// The time of its oldest entry, and its length.
@@ -105,6 +108,7 @@ impl ModelIndex {
                 (self.workers[owner].waiting.oldest(), self.workers[owner].waiting.len())
             }
             Queue::Pending => (self.pending.oldest(), self.pending.len()),
+            Queue::AnnouncedGroups => (self.announced_groups.oldest(), self.announced_groups.len()),
         }
     }
 
@@ -121,6 +125,7 @@ impl ModelIndex {
             Queue::Announced(owner) => self.ledger.forget_oldest(owner, Remembered::Announced),
             Queue::Waiting(owner) => self.workers[owner].waiting.drop_oldest(),
             Queue::Pending => self.pending.drop_oldest(),
+            Queue::AnnouncedGroups => self.announced_groups.drop_oldest(),
         }
         before - self.queue_state(queue).1
     }
@@ -128,7 +133,7 @@ impl ModelIndex {
     fn is_overdue(&self, queue: Queue, now: Time) -> bool {
         let lifetime = match queue {
             Queue::Cleared(_) | Queue::Evicted(_) => self.config.content_ttl,
-            Queue::Announced(_) => self.config.offload_ttl,
+            Queue::Announced(_) | Queue::AnnouncedGroups => self.config.offload_ttl,
             Queue::Pending => self.config.pending_ttl,
             // A waiting block that is held lasts until its removal.
             Queue::Waiting(_) => return false,
@@ -163,10 +168,12 @@ impl ModelIndex {
                 self.maintenance.next_worker = Some(owner.index());
                 return true;
             }
-            done += worker.waiting.len();
+            done += worker.waiting.len() + worker.own_tiers.inner_units.len();
             worker.waiting.expire(now, &self.config);
+            worker.own_tiers.inner_units.retain(|&hash| self.ledger.known_to(owner, hash).is_some());
         }
         self.close_empty_backends();
+        self.fine_blocks.expire(self.ledger.tree());
         true
     }
 
@@ -196,13 +203,16 @@ impl ModelIndex {
         }
         let since = now.abs_diff(self.maintenance.last_sweep);
         let excess = pooled.saturating_sub(self.config.max_pool_blocks);
+        let silent_lifetime = self.workers.iter().filter_map(|(owner, _)| self.silent_lifetime(owner)).min();
         let is_due = stale * 16 > all
             || stale > 0 && since >= self.config.maintenance_interval
-            || pooled > 0 && since > self.config.pool_ttl / SWEEPS_PER_POOL_TTL
+            || pooled > 0 && since > self.config.pool_ttl / SWEEPS_PER_LIFETIME
+            || silent_lifetime.is_some_and(|lifetime| since > lifetime / SWEEPS_PER_LIFETIME)
             || excess > 0 && since > 0;
         if is_due {
             let (cap_stamp, cap_ties) = self.oldest_pool_blocks(excess);
-            self.maintenance.sweep = Some(Sweep { next_run: 0, cap_stamp, cap_ties });
+            self.maintenance.sweep =
+                Some(Sweep { next_run: 0, cap_stamp, cap_ties, has_silent_tier: silent_lifetime.is_some() });
             self.maintenance.last_sweep = now;
         }
         is_due
@@ -242,8 +252,46 @@ impl ModelIndex {
             done += 1 + self.ledger.tree().holds(run).len();
             done += self.ledger.sweep(run);
             done += self.age_pools(run, &mut sweep, now);
+            if sweep.has_silent_tier {
+                done += self.age_silent_tiers(run, now);
+            }
             sweep.next_run += 1;
         }
+        debug_assert!(self.ledger.counts_agree(), "each plane counts the blocks that its holds cover");
+    }
+
+    /// The shortest lifetime of the blocks that a worker has on tiers which announce no removals.
+    pub(super) fn silent_lifetime(&self, owner: Owner) -> Option<Time> {
+        let planes = self.ledger.account(owner).planes.iter().filter(|plane| plane.blocks > 0);
+        planes
+            .filter_map(|plane| self.workers[owner].own_tiers.lifetime(plane.kind.location()?, &self.config))
+            .min()
+    }
+
+    /// A block on such a tier lives on while its engine's device has it, because the engine would write a
+    /// missing one again. Returns how many blocks went.
+    fn age_silent_tiers(&mut self, run: RunId, now: Time) -> usize {
+        let lifetime_of = |hold: &Hold| {
+            let location = self.ledger.plane(hold.holder).kind.location()?;
+            Some((*hold, self.workers.get(hold.holder.owner())?.own_tiers.lifetime(location, &self.config)?))
+        };
+        let aging: Vec<_> = self.ledger.tree().holds(run).iter().filter_map(lifetime_of).collect();
+        let mut dropped = 0;
+        for (hold, lifetime) in aging {
+            let is_on_device =
+                |kind: &PlaneKind| kind.location().is_some_and(|at| at.tier == Tier::Npu && at.confirmed);
+            let on_device = self.ledger.run_holds(hold.holder.owner(), run, hold.mask, is_on_device);
+            // A block without a stamp is from a snapshot of an earlier release, and starts to age now.
+            let alive = on_device
+                .iter()
+                .fold(if hold.stamp == 0 { hold.mask } else { 0 }, |mask, hold| mask | hold.mask);
+            self.ledger.add(hold.holder, hold.span().within(alive), now);
+            if now.saturating_sub(hold.stamp) >= lifetime {
+                self.ledger.remove(hold.holder, hold.span().within(!alive));
+                dropped += bits::count(hold.mask & !alive);
+            }
+        }
+        dropped
     }
 
     /// Returns how many blocks went.

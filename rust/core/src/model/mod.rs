@@ -1,33 +1,49 @@
 //! One model's index: its workers, its pools and the tree that they share.
+//!
+//! Events come in through `store`, `remove`, `clears` and `pool_events`. A query goes out through `matching`,
+//! which applies the rule in `resume`. What the rule needs to know of an engine is learned from its events, in
+//! `groups`, `habits` and `offload`.
 
 mod clashes;
+mod clears;
+mod fine_blocks;
 mod groups;
+mod habits;
 mod maintenance;
 mod matching;
+mod offload;
 mod path;
 mod pool_events;
 mod recovery;
 mod remove;
+mod resume;
 mod snapshot;
 mod status;
 mod store;
+mod tails;
+#[cfg(test)]
+mod tests;
+mod view;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use serde::Serialize;
 
+use self::fine_blocks::FineBlocks;
 use self::maintenance::Maintenance;
 pub use self::snapshot::ModelSnapshot;
-pub use self::status::{Holdings, ModelCounts};
+pub use self::status::{Holdings, Learned, ModelCounts};
 pub use self::workers::{Offload, Options};
 use self::workers::{Worker, WorkerOrder, Workers};
 use crate::config::{Config, Time};
 use crate::ledger::{Ledger, PlaneKind};
-use crate::lower_tier::{Pending, Pools, Waiting};
+use crate::lower_tier::{AnnouncedGroups, Pending, Pools, Waiting};
 use crate::tree::{Owner, Span, Stage};
-use crate::types::event::{Batch, EngineEvent, Event, Medium, PoolEvent, Remove, Skip, StreamId, Tier};
+use crate::types::event::{
+    Attention, Batch, EngineEvent, Event, Medium, PoolEvent, Remove, Skip, StreamId, Tier,
+};
 use crate::types::hash::Shape;
 use crate::types::host::Host;
 
@@ -43,6 +59,8 @@ pub struct Source {
     pub tier: Tier,
     /// No batch is missing since the publisher started or cleared its cache.
     pub complete: bool,
+    /// An earlier event of this batch was a clear.
+    pub just_cleared: bool,
     pub now: Time,
 }
 
@@ -72,7 +90,7 @@ impl Tally {
     }
 }
 
-/// Aligned, so that readers who change the lock beside it do not take its first fields from each other.
+/// Aligned, so that its first fields share no cache line with the lock, which every query writes to.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct ModelIndex {
@@ -81,6 +99,10 @@ pub struct ModelIndex {
     workers: Workers,
     pub pools: Pools,
     pending: Pending,
+    announced_groups: AnnouncedGroups,
+    fine_blocks: FineBlocks,
+    /// The numbers that any worker has given to a window or Mamba group.
+    sparse_groups: BTreeSet<u8>,
     /// Pool blocks that met their engine event, by the pool's stream.
     joined: BTreeMap<StreamId, u64>,
     has_lower_tier: bool,
@@ -106,43 +128,72 @@ impl ModelIndex {
         self.workers.set(owner, None);
         self.ledger.close(owner);
         self.worker_order.take();
+        self.forget_groups_if_unused();
+    }
+
+    /// The next workers under this model's name may serve other weights.
+    fn forget_groups_if_unused(&mut self) {
+        if self.pools.len() == 0 && self.workers.iter().next().is_none() {
+            self.sparse_groups.clear();
+        }
     }
 
     pub fn configure(&mut self, owner: Owner, options: Options, host: Option<Host>) {
         let worker = &mut self.workers[owner];
         (worker.options, worker.host) = (options, host);
+        self.worker_order.take();
     }
 
     fn worker_order(&self) -> &WorkerOrder {
         self.worker_order.get_or_init(|| WorkerOrder::new(&self.workers))
     }
 
-    /// The ways in which the workers cut prompts.
-    pub fn shapes(&self) -> &[Shape] {
-        &self.worker_order().shapes
+    /// The ways in which a prompt must be cut and hashed for the workers.
+    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
+        let order = self.worker_order();
+        order
+            .shapes
+            .iter()
+            .chain(order.tail_shapes.iter().filter(|unit| !order.shapes.contains(unit)))
+            .copied()
     }
 
     pub fn shape(&self, owner: Owner) -> Shape {
         self.workers[owner].groups.shape
     }
 
-    /// Learns groups and block sizes from a whole batch, since a group's store may precede the one that
+    /// Learns from a whole batch before any of it is applied, since a group's store may precede the one that
     /// places it. Returns whether blocks of another shape had to be dropped.
     pub fn learn(&mut self, source: &Source, batch: &Batch) -> bool {
         let on_device = batch.stores().filter(|store| source.tier_of(store.medium) == Tier::Npu);
         let groups = &mut self.workers[source.owner].groups;
-        let shape = groups.shape;
-        if !groups.learn(on_device) {
-            return false;
-        }
+        let earlier = groups.shape;
+        let dropped = groups.learn(on_device) && self.adopt_groups(source.owner, earlier);
+        self.watch_for_drafter(source, batch);
+        dropped
+    }
+
+    fn note_sparse_groups(&mut self, owner: Owner) {
+        let sparse =
+            self.workers[owner].groups.followed().filter(|(group, _)| group.attention != Attention::Full);
+        self.sparse_groups.extend(sparse.map(|(group, _)| group.index));
+    }
+
+    /// Returns whether the worker had blocks that mean nothing in its new shape.
+    fn adopt_groups(&mut self, owner: Owner, earlier: Shape) -> bool {
         self.worker_order.take();
-        if self.shape(source.owner) == shape {
+        self.note_sparse_groups(owner);
+        let worker = &mut self.workers[owner];
+        if worker.groups.shape == earlier {
             return false;
         }
-        let had_blocks =
-            self.ledger.account(source.owner).blocks(|plane| plane.kind.location().is_some()) > 0;
-        self.ledger.recast(source.owner, |_| PlaneKind::Retired);
-        self.workers[source.owner].waiting = Waiting::default();
+        worker.own_tiers.forget_chunks();
+        if worker.groups.grew_out_of(earlier) {
+            return false;
+        }
+        let had_blocks = self.ledger.account(owner).blocks(|plane| plane.kind.location().is_some()) > 0;
+        self.ledger.recast(owner, |_| PlaneKind::Retired);
+        self.workers[owner].waiting = Waiting::default();
         had_blocks
     }
 
@@ -170,15 +221,16 @@ impl ModelIndex {
         }
     }
 
+    /// `following` are the batch's later events.
     pub fn apply(
         &mut self,
         source: &Source,
-        event: &EngineEvent,
+        (event, following): (&EngineEvent, &[Event]),
         batch: &Batch,
         tally: &mut Tally,
     ) -> Result<(), Skip> {
         match event {
-            EngineEvent::Store(store) => self.store(source, store, batch, tally),
+            EngineEvent::Store(store) => self.store(source, (store, following), batch, tally),
             EngineEvent::Remove(remove) => {
                 self.remove(source, remove, &batch.hashes[remove.hashes.clone()], tally)
             }
@@ -196,6 +248,7 @@ impl ModelIndex {
             self.ledger.close(owner);
         }
         self.workers.iter_mut().for_each(|(_, worker)| worker.waiting = Waiting::default());
+        (self.announced_groups, self.fine_blocks) = Default::default();
         (self.pending, self.maintenance, self.worker_order, self.spare_spans) = Default::default();
     }
 }

@@ -4,18 +4,20 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use hashbrown::HashMap;
+use smallvec::SmallVec;
 
 use super::ModelIndex;
 use crate::bits;
 use crate::ledger::Ledger;
 use crate::lower_tier::{Audience, Backend};
-use crate::tree::{Hold, Owner};
+use crate::tree::{Hold, Owner, Position, RunId, Tree};
 use crate::types::event::Tier;
 use crate::types::hash::ContentHash;
 
 /// The part of the path that lies in one run.
 pub struct Segment<'a> {
-    pub number: usize,
+    number: usize,
+    run: RunId,
     /// The position of its first block.
     pub start: usize,
     len: usize,
@@ -41,60 +43,106 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// What the pools of one audience hold, by segment: on CPU, and on disk. Later segments hold nothing.
-pub type PoolMasks = Vec<[u64; 2]>;
+/// What the pools of one audience hold of a path.
+#[derive(Default)]
+pub struct PoolBlocks {
+    pub rows: SmallVec<PoolRow, 1>,
+    /// Their connector looks a prompt up from block 0.
+    pub from_start: bool,
+}
 
+/// The pool blocks of one cache group, or of none that is named.
+pub struct PoolRow {
+    pub group: Option<u8>,
+    /// By segment: on CPU, and on disk. Later segments hold nothing.
+    masks: Vec<[u64; 2]>,
+}
+
+impl PoolRow {
+    #[inline]
+    pub fn mask(&self, segment: &Segment, tier: Tier) -> u64 {
+        self.masks.get(segment.number).map_or(0, |masks| masks[usize::from(tier == Tier::Disk)])
+    }
+}
+
+impl PoolBlocks {
+    fn add(&mut self, segment: usize, tier: Tier, group: Option<u8>, mask: u64) {
+        let row = self.rows.iter().position(|row| row.group == group).unwrap_or_else(|| {
+            self.rows.push(PoolRow { group, masks: Vec::with_capacity(16) });
+            self.rows.len() - 1
+        });
+        let masks = &mut self.rows[row].masks;
+        masks.resize(masks.len().max(segment + 1), [0; 2]);
+        masks[segment][usize::from(tier == Tier::Disk)] |= mask;
+    }
+}
+
+#[derive(Default)]
 pub struct Path<'a> {
     segments: Vec<Segment<'a>>,
-    pools: Vec<PoolMasks>,
+    pools: Vec<PoolBlocks>,
     audiences: HashMap<Audience, usize>,
 }
 
 impl<'a> Path<'a> {
+    /// As much of a prompt as the tree has.
     pub fn new(index: &'a ModelIndex, contents: &'a [ContentHash]) -> Self {
-        let mut path = Self { segments: Vec::new(), pools: Vec::new(), audiences: HashMap::new() };
+        let (mut path, tree) = (Self::default(), index.ledger.tree());
         // By backend, which of `pools` it adds to; looked up once.
-        let mut rows: Vec<Option<Option<usize>>> = Vec::new();
-        for (number, part) in index.ledger.tree().descend(contents).enumerate() {
-            let holds = index.ledger.tree().holds(part.run);
-            path.segments.push(Segment {
-                number,
-                start: path.len(),
-                len: part.len,
-                holds,
-                passed: Cell::new(0),
-            });
-            for hold in holds.iter().rev().take_while(|hold| hold.holder.owner().is_pool()) {
-                let (pool, Some(tier)) = (hold.holder.owner(), index.ledger.plane(hold.holder).shown) else {
-                    continue;
-                };
-                if rows.len() <= pool.index() {
-                    rows.resize(pool.index() + 1, None);
-                }
-                let audience = || index.pools.get(pool).and_then(Backend::audience);
-                if let Some(row) =
-                    *rows[pool.index()].get_or_insert_with(|| Some(path.row_for(audience()?, contents.len())))
-                {
-                    let masks = &mut path.pools[row];
-                    while masks.len() <= number {
-                        masks.push([0; 2]);
-                    }
-                    masks[number][usize::from(tier == Tier::Disk)] |= hold.mask;
+        let mut numbers: Vec<Option<Option<usize>>> = Vec::new();
+        for (segment, part) in tree.descend(contents).enumerate() {
+            path.push(tree, part.run, part.len);
+            for hold in tree.holds(part.run).iter().rev().take_while(|hold| hold.holder.owner().is_pool()) {
+                let (backend, plane) = (hold.holder.owner(), index.ledger.plane(hold.holder));
+                let (Some(tier), Some(location)) = (plane.shown, plane.kind.location()) else { continue };
+                numbers.resize(numbers.len().max(backend.index() + 1), None);
+                let number =
+                    numbers[backend.index()].get_or_insert_with(|| path.pool_for(index.pools.get(backend)?));
+                if let Some(number) = *number {
+                    path.pools[number].add(segment, tier, location.group, hold.mask);
                 }
             }
         }
         path
     }
 
-    fn row_for(&mut self, audience: Audience, blocks: usize) -> usize {
-        *self.audiences.entry(audience).or_insert_with(|| {
-            self.pools.push(Vec::with_capacity((blocks / 64).min(32) + 4));
-            self.pools.len() - 1
-        })
+    /// From the root to a block, without the pools.
+    pub fn ending_at(tree: &'a Tree, end: Position) -> Self {
+        let mut path = Self::default();
+        for part in tree.ascend(end).collect::<Vec<_>>().into_iter().rev() {
+            path.push(tree, part.run, part.len);
+        }
+        path
     }
 
-    pub fn pool(&self, audience: Audience) -> Option<&PoolMasks> {
-        self.audiences.get(&audience).map(|&row| &self.pools[row])
+    fn push(&mut self, tree: &'a Tree, run: RunId, len: usize) {
+        let (number, start) = (self.segments.len(), self.len());
+        debug_assert_eq!(start, tree.depth(run), "a run knows how many blocks come before it");
+        self.segments.push(Segment { number, run, start, len, holds: tree.holds(run), passed: Cell::new(0) });
+    }
+
+    fn pool_for(&mut self, backend: &Backend) -> Option<usize> {
+        let number = *self.audiences.entry(backend.audience()?).or_insert_with(|| {
+            self.pools.push(PoolBlocks::default());
+            self.pools.len() - 1
+        });
+        self.pools[number].from_start |= backend.from_start;
+        Some(number)
+    }
+
+    pub fn has_pools(&self) -> bool {
+        !self.pools.is_empty()
+    }
+
+    pub fn pool(&self, audience: Audience) -> Option<&PoolBlocks> {
+        self.audiences.get(&audience).map(|&number| &self.pools[number])
+    }
+
+    /// Where in the tree the first so many blocks end.
+    pub fn position(&self, blocks: usize) -> Position {
+        let Some(last) = blocks.checked_sub(1) else { return Position::ROOT };
+        let segment = &self.segments[self.segment_at(last)];
+        Position::new(segment.run, last - segment.start)
     }
 
     /// In blocks.

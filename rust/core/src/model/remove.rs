@@ -1,16 +1,19 @@
-//! Removals and clears.
+//! Removals.
 
+use std::borrow::Cow;
+
+use super::offload::blocks_of_chunks;
 use super::{ModelIndex, Source, Tally};
 use crate::bits;
-use crate::ledger::{Known, Ledger, Location, PlaneKind};
+use crate::ledger::{Known, Ledger, Location};
 use crate::tree::{LaneId, Span, Stage};
 use crate::types::event::{Attention, Remove, Skip, StreamId, Tier};
 use crate::types::hash::EngineHash;
 
 /// How many of a worker's evictions stay known in a model that has shown no lower tier.
-const EVICTIONS_KEPT: usize = 4096;
+pub(super) const EVICTIONS_KEPT: usize = 4096;
 /// How many scattered hashes are looked up side by side.
-const LOOKAHEAD: usize = 16;
+const PREFETCHED_HASHES: usize = 16;
 
 /// Resolves a list of hashes, with one probe for each stretch of neighbours.
 pub(super) struct Stretches<'a> {
@@ -40,7 +43,7 @@ impl<'a> Stretches<'a> {
             self.likely = ledger.tree().lane_above(span).filter(|_| !self.rest.is_empty());
             self.likely.inspect(|&lane| ledger.tree().prefetch_lane(lane, Stage::Run));
         } else if self.prefetched == 0 {
-            self.prefetched = self.rest.len().min(LOOKAHEAD);
+            self.prefetched = self.rest.len().min(PREFETCHED_HASHES);
             for stage in Stage::PIPELINE.into_iter().rev() {
                 self.rest[..self.prefetched]
                     .iter()
@@ -60,16 +63,36 @@ impl ModelIndex {
         tally: &mut Tally,
     ) -> Result<(), Skip> {
         let &Source { owner, now, .. } = source;
-        let worker = &mut self.workers[owner];
-        let groups = &worker.groups;
+        let groups = &self.workers[owner].groups;
         if let Some(group) = remove.group.and_then(|index| groups.find(index)) {
             groups.stride(group)?;
         }
         let tier = source.tier_of(remove.medium);
+        let (mut ownership, mut hashes, mut lists_more) = (0, Cow::Borrowed(hashes), false);
+        if tier != Tier::Npu {
+            let worker = &mut self.workers[owner];
+            ownership = worker.own_tiers.number_of(remove.ownership);
+            worker.own_tiers.note_removal(tier, ownership);
+            if remove.group.is_none() && worker.own_tiers.foreign_chunk > 1 {
+                hashes = blocks_of_chunks(&hashes, worker.own_tiers.foreign_chunk).into();
+            }
+            // The removal of a chunk or a tail lists all of its blocks, which others share, so one may be gone already.
+            lists_more = worker.own_tiers.chunk() != Some(1) || worker.groups.tail_size().is_some();
+            if !worker.own_tiers.inner_units.is_empty() && worker.groups.is_main(remove.group) {
+                hashes = self.without_inner_units(owner, &hashes).into();
+            }
+            // A connector's events follow the device's in a batch, so they may be older than its clear.
+            if !source.just_cleared {
+                let location = Location { ownership, ..Location::new(source.stream, tier, remove.group) };
+                self.restore_tier_if_kept(owner, location, &hashes, now);
+            }
+        }
+        let worker = &mut self.workers[owner];
+        let groups = &worker.groups;
         // An event that names no group is about full attention.
         let is_full = |index| groups.find(index).is_some_and(|group| group.attention == Attention::Full);
         let chosen = |location: &Location| {
-            location.tier == tier
+            (location.tier, location.ownership) == (tier, ownership)
                 && match (location.group, remove.group) {
                     (Some(index), None) | (None, Some(index)) => {
                         is_full(index) || tier == Tier::Npu && index == groups.lead()
@@ -79,7 +102,7 @@ impl ModelIndex {
         };
         let counted =
             Some(source.stream).filter(|&stream| stream != StreamId::HTTP && worker.options.count_copies);
-        let (mut rest, mut found) = (Stretches::new(hashes), 0);
+        let (mut rest, mut found) = (Stretches::new(&hashes), 0);
         while let Some(next) =
             rest.next(&self.ledger, |hash, likely| self.ledger.known_near(owner, hash, likely))
         {
@@ -88,35 +111,11 @@ impl ModelIndex {
                 Err(hash) => usize::from(worker.waiting.evict(hash, chosen, counted, now)),
             };
         }
-        tally.skip(Skip::UnknownBlock, hashes.len() - found);
+        tally.skip(Skip::UnknownBlock, if lists_more { 0 } else { hashes.len() - found });
         if !self.has_lower_tier {
             self.ledger.keep_last_evictions(owner, EVICTIONS_KEPT);
         }
         self.maintenance.count_additions(found);
         Ok(())
-    }
-
-    /// The cleared blocks stay known as evicted ones do, until the next clear.
-    pub(super) fn clear(&mut self, source: &Source, tier: Tier) {
-        let every_tier =
-            tier == Tier::Npu && source.stream != StreamId::HTTP && self.workers[source.owner].options.sglang;
-        let is_cleared = |location: &Location| every_tier || location.tier == tier;
-        let keeps_all = self.has_lower_tier;
-        let cleared =
-            self.ledger.account(source.owner).blocks(|plane| plane.kind.location().is_some_and(is_cleared));
-        self.maintenance.count_additions(cleared);
-        if cleared > 0 {
-            self.ledger.recast(source.owner, |plane| match plane.kind {
-                PlaneKind::Cache(location) if !is_cleared(&location) => plane.kind,
-                PlaneKind::Cache(_) if keeps_all || plane.blocks <= EVICTIONS_KEPT => {
-                    PlaneKind::Cleared(source.now)
-                }
-                PlaneKind::Cache(_) | PlaneKind::Cleared(_) => PlaneKind::Retired,
-                kind => kind,
-            });
-        }
-        self.workers[source.owner]
-            .waiting
-            .relocate(|location| (!is_cleared(&location)).then_some(location), source.now);
     }
 }

@@ -1,14 +1,16 @@
 //! One model in a snapshot.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::fine_blocks::FineBlocks;
 use super::{ModelIndex, Worker, Workers};
 use crate::config::Config;
 use crate::error::{Error, sound};
 use crate::ledger::{Ledger, LedgerSnapshot};
-use crate::lower_tier::{Pending, Pools};
+use crate::lower_tier::{AnnouncedGroups, Pending, Pools};
 use crate::tree::Owner;
 
 /// All but the tree, which is stored in a packed form of its own.
@@ -19,6 +21,12 @@ pub struct ModelSnapshot<'a> {
     pools: Cow<'a, Pools>,
     pending: Cow<'a, Pending>,
     has_lower_tier: bool,
+    #[serde(default)]
+    announced_groups: Cow<'a, AnnouncedGroups>,
+    #[serde(default)]
+    fine_blocks: Cow<'a, FineBlocks>,
+    #[serde(default)]
+    sparse_groups: Cow<'a, BTreeSet<u8>>,
 }
 
 impl ModelIndex {
@@ -29,6 +37,9 @@ impl ModelIndex {
             pools: Cow::Borrowed(&self.pools),
             pending: Cow::Borrowed(&self.pending),
             has_lower_tier: self.has_lower_tier,
+            announced_groups: Cow::Borrowed(&self.announced_groups),
+            fine_blocks: Cow::Borrowed(&self.fine_blocks),
+            sparse_groups: Cow::Borrowed(&self.sparse_groups),
         }
     }
 
@@ -38,20 +49,27 @@ impl ModelIndex {
 
     /// Takes its tree off the front of `trees`.
     pub fn load(snapshot: ModelSnapshot, trees: &mut &[u8], config: Config) -> Result<Self, Error> {
-        let index = Self {
+        let mut index = Self {
             ledger: Ledger::load(snapshot.ledger, trees)?,
             workers: snapshot.workers.into_owned(),
             pools: snapshot.pools.into_owned(),
             pending: snapshot.pending.into_owned(),
             has_lower_tier: snapshot.has_lower_tier,
+            announced_groups: snapshot.announced_groups.into_owned(),
+            fine_blocks: snapshot.fine_blocks.into_owned(),
+            sparse_groups: snapshot.sparse_groups.into_owned(),
             ..Self::new(config)
         };
         let is_open = |owner| index.ledger.is_open(owner);
         let has_account = |(owner, worker): (Owner, &Worker)| {
-            !owner.is_pool() && is_open(owner) && worker.groups.is_sound()
+            !owner.is_pool() && is_open(owner) && worker.groups.is_sound() && worker.own_tiers.is_sound()
         };
         sound(index.workers.iter().all(has_account), "a worker has no account")?;
         sound(index.pools.iter().all(|(pool, _)| pool.is_pool() && is_open(pool)), "a pool has no account")?;
+        // Snapshots of earlier releases lack them.
+        for owner in index.workers.iter().map(|(owner, _)| owner).collect::<Vec<_>>() {
+            index.note_sparse_groups(owner);
+        }
         Ok(index)
     }
 

@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use super::ModelIndex;
 use crate::ledger::{Account, Plane, PlaneKind, Remembered};
-use crate::lower_tier::Audience;
 use crate::tree::Owner;
 use crate::types::event::{StreamId, Tier};
 
@@ -35,6 +34,37 @@ pub struct ModelCounts {
     pub pending_pool_blocks: usize,
     pub waiting_blocks: usize,
     pub tables: BTreeMap<&'static str, usize>,
+}
+
+/// Why a worker's answers may be lower or higher than its engine's hits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Doubt {
+    /// Its own lower tiers may not have outlived a clear, and do not count.
+    ClearedTiers,
+    /// The size of its offloaded chunks is not proven yet, and they do not count.
+    ChunkSize,
+    /// A cache group's blocks do not line up with full attention's, and nothing counts.
+    GroupSize,
+    /// Its repeats look like stores, so some true copies go uncounted.
+    FullReports,
+    /// A tier of its own announces no removals, so its blocks count until they age.
+    SilentTier,
+    /// An older drafter also needs the fine block after a hit, which cannot be checked.
+    DrafterWindows,
+}
+
+/// What a worker's events have revealed of its engine.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Learned {
+    pub older_drafter: bool,
+    /// In tokens, if hits may end inside a block.
+    pub tail_size: Option<u32>,
+    /// In tokens, if its own lower tiers hold several blocks as one.
+    pub chunk_size: Option<usize>,
+    pub doubts: Vec<Doubt>,
+    /// Whether one of the doubts can make an answer too high.
+    pub upper_bound: bool,
 }
 
 impl TierCounts {
@@ -79,6 +109,8 @@ impl ModelIndex {
             ("waiting", status.waiting_blocks),
             ("awaited_parents", awaited),
             ("pending", self.pending.len()),
+            ("announced_groups", self.announced_groups.len()),
+            ("fine_blocks", self.fine_blocks.len()),
             ("pool_backends", self.pools.len()),
         ]);
         status
@@ -99,12 +131,28 @@ impl ModelIndex {
         self.joined.get(&stream).copied().unwrap_or_default()
     }
 
-    /// Whether some group of the worker may lack blocks that its match counts.
-    pub fn is_upper_bound(&self, owner: Owner) -> bool {
+    pub fn learned(&self, owner: Owner) -> Learned {
         let worker = &self.workers[owner];
-        let reaches =
-            |audience| audience == Audience::Shared || worker.audiences().any(|own| own == audience);
-        let reaches_a_pool = || self.pools.iter().any(|(_, backend)| backend.audience().is_some_and(reaches));
-        worker.groups.skips_any() || worker.groups.followed().count() > 1 && reaches_a_pool()
+        let (groups, chunk) = (&worker.groups, worker.own_tiers.chunk());
+        let is_silent = self.silent_lifetime(owner).is_some();
+        let is_unchecked = worker.gives_back() && groups.has_finer_window();
+        let doubts = [
+            (Doubt::ClearedTiers, self.doubts_cleared_tiers(owner)),
+            (Doubt::ChunkSize, chunk.is_none()),
+            (Doubt::GroupSize, groups.has_odd_group()),
+            (Doubt::FullReports, worker.habits.full_reports),
+            (Doubt::SilentTier, is_silent),
+            (Doubt::DrafterWindows, is_unchecked),
+        ];
+        Learned {
+            older_drafter: worker.gives_back(),
+            tail_size: groups.tail_size(),
+            chunk_size: chunk
+                .filter(|&blocks| blocks > 1)
+                .map(|blocks| blocks * groups.shape.block_size as usize),
+            doubts: doubts.into_iter().filter_map(|(doubt, holds)| holds.then_some(doubt)).collect(),
+            // Files stay until someone deletes them, but LMCache evicts as a matter of course.
+            upper_bound: is_unchecked || is_silent && worker.own_tiers.foreign_chunk > 0,
+        }
     }
 }

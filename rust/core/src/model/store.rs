@@ -1,15 +1,15 @@
 //! Stores: finding each block's place, or letting it wait for one.
 
 use super::groups::Placing;
-use super::{ModelIndex, Offload, Source, Tally};
+use super::maintenance::SWEEPS_PER_LIFETIME;
+use super::{ModelIndex, Source, Tally};
 use crate::bits;
 use crate::config::Time;
 use crate::ledger::{Known, Location, PlaneKind, Remembered};
 use crate::lower_tier::{Claim, Edge, Orphan};
 use crate::tree::{Owner, Slot, Span};
-use crate::types::event::{Attention, Batch, Skip, Store, StreamId, Tier};
-use crate::types::hash::has_repeats;
-use crate::types::hash::{ContentHash, EngineHash};
+use crate::types::event::{Attention, Batch, Event, Skip, Store, StreamId, Tier};
+use crate::types::hash::{ContentHash, EngineHash, has_repeats};
 
 /// What the next block of a chain follows.
 #[derive(Clone, Copy)]
@@ -21,76 +21,120 @@ enum Anchor {
     Unknown,
 }
 
-/// The blocks of a store that are still to be dealt with.
-struct Chain<'a> {
-    owner: Owner,
-    claim: Claim,
-    /// The event overrules the places that its hashes had.
-    firm: bool,
-    hashes: &'a [EngineHash],
-    contents: &'a [ContentHash],
-    now: Time,
+/// Consecutive blocks of a store.
+#[derive(Clone, Copy)]
+pub(super) struct Chain<'a> {
+    pub owner: Owner,
+    pub claim: Claim,
+    pub parent: Option<EngineHash>,
+    /// Without a parent, the chain begins a prompt.
+    pub trusts_root: bool,
+    /// The event overrules the places that its engine hashes had.
+    pub firm: bool,
+    pub hashes: &'a [EngineHash],
+    /// One for each hash, or none.
+    pub contents: &'a [ContentHash],
+    pub now: Time,
+}
+
+impl<'a> Chain<'a> {
+    pub fn new(source: &Source, store: &Store, batch: &'a Batch, claim: Claim) -> Self {
+        Self {
+            owner: source.owner,
+            claim,
+            parent: store.parent,
+            trusts_root: true,
+            firm: false,
+            hashes: &batch.hashes[store.hashes.clone()],
+            contents: &batch.contents[store.contents.clone()],
+            now: source.now,
+        }
+    }
+
+    /// The chain must have its contents.
+    pub fn split_at(self, at: usize) -> (Self, Self) {
+        let parent = self.hashes[..at].last().copied().or(self.parent);
+        (
+            Self { hashes: &self.hashes[..at], contents: &self.contents[..at], ..self },
+            Self { hashes: &self.hashes[at..], contents: &self.contents[at..], parent, ..self },
+        )
+    }
 }
 
 impl ModelIndex {
+    /// `following` are the batch's later events.
     pub(super) fn store(
         &mut self,
         source: &Source,
-        store: &Store,
+        (store, following): (&Store, &[Event]),
         batch: &Batch,
         tally: &mut Tally,
     ) -> Result<(), Skip> {
-        let (owner, tier) = (source.owner, source.tier_of(store.medium));
-        let groups = &self.workers[owner].groups;
+        let (tier, groups) = (source.tier_of(store.medium), &self.workers[source.owner].groups);
         let group = store.group.or((tier == Tier::Npu).then(|| groups.lead()));
-        let placing = groups.placing(store, group, tier == Tier::Npu)?;
-        let is_full = group
-            .and_then(|index| groups.find(index))
-            .is_some_and(|group| group.attention == Attention::Full);
-        let location = Location { stream: source.stream, tier, group, confirmed: true };
-        let claim = self.claim(source, store, location);
-        let hashes = &batch.hashes[store.hashes.clone()];
-        if let Some(parent) = store.parent.filter(|_| !source.complete && is_full && claim.is_device()) {
-            self.confirm_prefix(source, location, parent);
-        }
-        let firm = claim.is_device() && !store.tentative;
-        let chain = Chain {
-            owner,
-            claim,
-            firm,
-            hashes,
-            contents: &batch.contents[store.contents.clone()],
-            now: source.now,
+        let placing = groups.placing(store, group)?;
+        let location = Location::new(source.stream, tier, group);
+        let orphans = if tier == Tier::Npu {
+            self.store_on_device(source, (store, following), batch, location, placing)?
+        } else {
+            let waiting = self.store_below(source, (store, batch), location, placing)?;
+            self.has_lower_tier = true;
+            waiting
         };
-        let waiting = match placing {
-            Placing::ByHash => self.store_by_hash(&chain),
-            Placing::ByContent => {
-                let anchor = self.anchor(&chain, store.parent, source.complete)?;
-                self.store_chain(chain, anchor)?
-            }
-        };
-        self.has_lower_tier |= tier != Tier::Npu;
-        tally.stored_blocks += hashes.len() as u64;
+        tally.stored_blocks += store.hashes.len() as u64;
         tally.salted_stores += u64::from(store.salted);
-        // Sparse groups wait for the rest of their batch as a matter of course.
-        if is_full || tier != Tier::Npu {
-            tally.orphan_blocks += waiting as u64;
-        }
-        self.maintenance.count_additions(hashes.len());
+        tally.orphan_blocks += orphans as u64;
+        self.maintenance.count_additions(store.hashes.len());
         Ok(())
     }
 
-    fn claim(&self, source: &Source, store: &Store, location: Location) -> Claim {
-        let options = self.workers[source.owner].options;
-        let on_stream = source.stream != StreamId::HTTP;
-        let announces = match options.offload {
-            Offload::Auto => store.medium.is_some_and(|medium| medium.announces),
-            offload => offload == Offload::Pool,
-        };
-        if location.tier != Tier::Npu && on_stream && announces {
-            return Claim::Announced;
+    /// Returns how many whole blocks of full attention wait for their parent. Other blocks often wait without
+    /// any fault: for the rest of their batch, or under a parent that is never announced.
+    fn store_on_device(
+        &mut self,
+        source: &Source,
+        (store, following): (&Store, &[Event]),
+        batch: &Batch,
+        location: Location,
+        placing: Placing,
+    ) -> Result<usize, Skip> {
+        let (owner, counted) = (source.owner, self.counts_copies(source.owner, location));
+        let mut chain = Chain::new(source, store, batch, Claim::Cached { location, counted });
+        let worker = &mut self.workers[owner];
+        let group = location.group.and_then(|index| worker.groups.find(index));
+        let is_whole =
+            group.is_some_and(|group| store.block_size == 0 || store.block_size == group.block_size);
+        let is_full = is_whole && group.is_some_and(|group| group.attention == Attention::Full);
+        if let Some(plain) = store.unrooted {
+            worker.own_tiers.add_root(plain, chain.contents[0]);
         }
-        Claim::Cached { location, counted: self.counts_copies(source.owner, location) }
+        chain.firm = match placing {
+            // A tail's hash may also be that of a whole block, whose place stands.
+            Placing::Tail => chain.hashes.iter().all(|&hash| {
+                self.ledger.known_to(owner, hash).is_none() && worker.waiting.edge(hash).is_none()
+            }),
+            _ => !store.tentative,
+        };
+        if let Some(parent) = store.parent {
+            if is_full && (!source.complete || worker.habits.full_reports) {
+                self.confirm_prefix(source, location, parent, chain.hashes.len() > 1);
+            }
+        } else if is_whole && let Some(held) = self.repeated_blocks(source, (store, following), batch) {
+            let claim = Claim::Cached { location, counted: false };
+            if placing == Placing::ByContent && is_full {
+                let (held, rest) = chain.split_at(held.end);
+                self.store_by_content(Chain { claim, ..held })?;
+                self.store_by_content(Chain { claim: Claim::Described, ..rest })?;
+            } else {
+                self.store_by_hash(&Chain { claim, hashes: &chain.hashes[held], ..chain });
+            }
+            return Ok(0);
+        }
+        let waiting = match placing {
+            Placing::ByContent | Placing::Tail => self.store_by_content(chain)?,
+            Placing::ByHash | Placing::Chunk(_) => self.store_by_hash(&chain),
+        };
+        Ok(if is_full { waiting } else { 0 })
     }
 
     /// An announcement is for the pools, so it may build on what they hold.
@@ -100,9 +144,9 @@ impl ModelIndex {
         self.ledger.known_to(chain.owner, hash).or_else(from_pools)
     }
 
-    fn anchor(&self, chain: &Chain, parent: Option<EngineHash>, complete: bool) -> Result<Anchor, Skip> {
-        let anchor = match parent {
-            None if complete || chain.claim.is_device() => Anchor::Placed(None),
+    fn anchor(&self, chain: &Chain) -> Result<Anchor, Skip> {
+        let anchor = match chain.parent {
+            None if chain.trusts_root => Anchor::Placed(None),
             None => Anchor::Unknown,
             Some(parent) => self
                 .known_for(chain, parent)
@@ -119,8 +163,8 @@ impl ModelIndex {
         if is_cycle { Err(Skip::Cycle) } else { Ok(anchor) }
     }
 
-    /// Returns how many blocks wait.
-    fn store_by_hash(&mut self, chain: &Chain) -> usize {
+    /// Claims blocks wherever their engine hashes stand. Returns how many wait for a place.
+    pub(super) fn store_by_hash(&mut self, chain: &Chain) -> usize {
         let (mut hashes, mut waiting) = (chain.hashes, 0);
         while let Some(&hash) = hashes.first() {
             let count = if let Some(known) = self.known_for(chain, hash) {
@@ -135,8 +179,9 @@ impl ModelIndex {
         waiting
     }
 
-    /// Returns how many blocks wait.
-    fn store_chain(&mut self, mut chain: Chain, mut anchor: Anchor) -> Result<usize, Skip> {
+    /// Places blocks after their parent, and claims them. Returns how many wait for a place.
+    pub(super) fn store_by_content(&mut self, mut chain: Chain) -> Result<usize, Skip> {
+        let mut anchor = self.anchor(&chain)?;
         let mut waiting = 0;
         while let Some(&hash) = chain.hashes.first() {
             let count;
@@ -173,7 +218,7 @@ impl ModelIndex {
         })
     }
 
-    /// Whether a lower tier's word is the first on where a hash stands.
+    /// Whether no event has said yet where this engine hash stands, so that even a lower tier's may.
     fn is_unplaced(&self, chain: &Chain, hash: EngineHash) -> bool {
         self.known_for(chain, hash).is_none()
             && !self.workers[chain.owner].waiting.edge(hash).is_some_and(|edge| edge.firm)
@@ -189,6 +234,10 @@ impl ModelIndex {
             _ => None,
         };
         self.workers[chain.owner].waiting.entry(hash, edge, chain.now).claim(chain.claim, chain.now);
+        debug_assert!(
+            self.ledger.known_to(chain.owner, hash).is_none(),
+            "a block is placed or waiting, never both"
+        );
     }
 
     fn claim_known(&mut self, chain: &Chain, known: Known, hashes: &[EngineHash]) -> Span {
@@ -228,11 +277,31 @@ impl ModelIndex {
     fn deposit(&mut self, owner: Owner, claim: Claim, span: Span, now: Time) {
         match claim {
             Claim::Announced => self.ledger.remember(owner, Remembered::Announced, span, now),
+            Claim::Described => self.ledger.remember(owner, Remembered::Evicted, span, now),
             Claim::Cached { location, counted } => {
-                let holder = self.ledger.holder(owner, PlaneKind::Cache(location));
-                self.ledger.add_copies(holder, span, counted.then_some(1));
+                self.hold(owner, location, span, counted.then_some(1), now)
             }
         }
+    }
+
+    /// Adds so many copies of each block, or without a count just makes sure that it is held.
+    fn hold(&mut self, owner: Owner, location: Location, span: Span, copies: Option<u32>, now: Time) {
+        let holder = self.ledger.holder(owner, PlaneKind::Cache(location));
+        if location.tier == Tier::Npu {
+            self.ledger.add_copies(holder, span, copies);
+        } else {
+            // Blocks of one age share a hold, so ages are rounded to what the sweep can tell apart.
+            let lifetime = self.workers[owner].own_tiers.lifetime(&location, &self.config);
+            let stamp = lifetime.map_or(0, |lifetime| now - now % (lifetime / SWEEPS_PER_LIFETIME).max(1));
+            self.ledger.add(holder, span, stamp);
+        }
+        debug_assert!(
+            span.slots().all(|slot| self
+                .ledger
+                .known_to(owner, self.ledger.tree().hash(slot))
+                .is_some_and(|known| known.slot == slot)),
+            "to one worker, an engine hash means one block"
+        );
     }
 
     /// Places whatever waited for these blocks, which the worker has just come to know.
@@ -243,7 +312,9 @@ impl ModelIndex {
         let mut parents: Vec<Slot> = spans.iter().flat_map(|span| span.slots()).collect();
         for &slot in &parents {
             let hash = self.ledger.tree().hash(slot);
-            if let Some(orphan) = self.workers[owner].waiting.take(hash) {
+            if let Some(orphan) =
+                self.workers[owner].waiting.take(hash).filter(|orphan| orphan.is_alive(now, &self.config))
+            {
                 self.settle(owner, slot.span(), &orphan, now);
             }
         }
@@ -265,11 +336,18 @@ impl ModelIndex {
         }
     }
 
+    /// Gives a block that has found its place all that was claimed for it while it waited.
     fn settle(&mut self, owner: Owner, span: Span, orphan: &Orphan, now: Time) {
         for &(location, copies) in &orphan.locations {
-            let holder = self.ledger.holder(owner, PlaneKind::Cache(location));
             let is_counted = location.confirmed && self.counts_copies(owner, location);
-            self.ledger.add_copies(holder, span, is_counted.then_some(copies));
+            self.hold(owner, location, span, is_counted.then_some(copies), now);
+            let worker = &self.workers[owner];
+            let is_placeholder =
+                orphan.edge.is_none() && location.tier != Tier::Npu && location.stream != StreamId::HTTP;
+            if is_placeholder && worker.own_tiers.wants_chunk_ends() && worker.groups.is_main(location.group)
+            {
+                self.add_chunk_end(owner, span, false);
+            }
         }
         if orphan.is_announced(now, &self.config) {
             self.ledger.remember(owner, Remembered::Announced, span, now);

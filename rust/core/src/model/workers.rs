@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::groups::Groups;
-use crate::lower_tier::{Audience, Waiting};
+use super::habits::Habits;
+use crate::lower_tier::{Audience, OwnTiers, Waiting};
 use crate::tree::Owner;
 use crate::types::hash::Shape;
 use crate::types::host::Host;
@@ -25,16 +26,26 @@ pub enum Offload {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Options {
-    /// A clear empties the engine's own lower tiers too.
+    /// A clear is known to empty the engine's own lower tiers too, so they are not even kept in doubt.
     pub sglang: bool,
     pub count_copies: bool,
     pub offload: Offload,
+    /// Lower-tier blocks that name no group serve windows and Mamba too.
     pub restores_all_groups: bool,
+    /// Whether the engine gives back the last block of each hit; learned from the events if not stated.
+    #[serde(default)]
+    pub older_drafter: Option<bool>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { sglang: false, count_copies: true, offload: Offload::Auto, restores_all_groups: false }
+        Self {
+            sglang: false,
+            count_copies: true,
+            offload: Offload::Auto,
+            restores_all_groups: false,
+            older_drafter: None,
+        }
     }
 }
 
@@ -47,11 +58,15 @@ pub struct Worker {
     pub(super) options: Options,
     pub(super) groups: Groups,
     pub(super) waiting: Waiting,
+    #[serde(default)]
+    pub(super) habits: Habits,
+    #[serde(default)]
+    pub(super) own_tiers: OwnTiers,
 }
 
 impl Worker {
     pub fn new(member: u64, instance: &str, rank: u32, block_size: u32) -> Self {
-        let (host, options, waiting) = Default::default();
+        let (host, options, waiting, habits, own_tiers) = Default::default();
         Self {
             member,
             instance: instance.into(),
@@ -60,7 +75,15 @@ impl Worker {
             options,
             groups: Groups::new(block_size),
             waiting,
+            habits,
+            own_tiers,
         }
+    }
+
+    /// Whether the engine is an older drafter. One that hashes the tokens after a block has no need to be.
+    #[inline]
+    pub(super) fn gives_back(&self) -> bool {
+        self.options.older_drafter.unwrap_or(self.habits.gives_back()) && self.groups.shape.overlap() == 0
     }
 
     /// The pools that count towards its match.
@@ -121,6 +144,9 @@ pub(super) struct WorkerOrder {
     /// By seat: the worker, and which of the shapes it has.
     pub seats: Vec<(Owner, u32)>,
     pub shapes: Vec<Shape>,
+    /// The units in which hits may end inside a block.
+    pub tail_shapes: Vec<Shape>,
+    pub older_drafters: Vec<Owner>,
     pub any_hybrid: bool,
 }
 
@@ -128,17 +154,22 @@ impl WorkerOrder {
     pub fn new(workers: &Workers) -> Self {
         let mut in_order: Vec<_> = workers.iter().collect();
         in_order.sort_unstable_by_key(|(_, worker)| (&worker.instance, worker.rank));
-        let (mut seats, mut shapes) = (Vec::new(), Vec::new());
+        let (mut seats, mut shapes, mut tail_shapes) = (Vec::new(), Vec::new(), Vec::new());
         for (owner, worker) in &in_order {
             let shape = shapes.iter().position(|&shape| shape == worker.groups.shape).unwrap_or_else(|| {
                 shapes.push(worker.groups.shape);
                 shapes.len() - 1
             });
             seats.push((*owner, shape as u32));
+            let unit =
+                worker.groups.tail_size().map(|block_size| Shape { block_size, ..worker.groups.shape });
+            tail_shapes.extend(unit.filter(|unit| !tail_shapes.contains(unit)));
         }
+        let older_drafters =
+            workers.iter().filter(|(_, worker)| worker.gives_back()).map(|(owner, _)| owner).collect();
         let any_hybrid = in_order.iter().any(|(_, worker)| worker.groups.sole().is_none());
         let worker_list =
             WorkerList::new(in_order.iter().map(|(_, worker)| (&*worker.instance, worker.rank)));
-        Self { worker_list: Arc::new(worker_list), seats, shapes, any_hybrid }
+        Self { worker_list: Arc::new(worker_list), seats, shapes, tail_shapes, older_drafters, any_hybrid }
     }
 }

@@ -113,14 +113,18 @@ pub enum Skip {
     Cycle,
     /// A removal of a block that is not held there; counted by block.
     UnknownBlock,
-    /// The blocks are not of their group's size.
+    /// The blocks are neither of their group's size, nor a tail, nor a chunk.
     BlockSizeMismatch,
-    /// The group's blocks are smaller than the index's, or no multiple of them.
+    /// The group's block size neither divides the index's nor is a multiple of it.
     FinerGroup,
     /// The group has no say in prefix hits.
     UnusedGroup,
     /// A pool event names no hash, and its key holds none.
     NoHash,
+    /// A pool's key is that of a drafter's state, which makes no prefix hit.
+    DraftState,
+    /// An `LMCache` chunk, which names no salt or adapter, matches no single device store of its worker.
+    UnknownRoot,
     /// A pool event is about the device.
     PoolDeviceMedium,
     /// A pool event belongs to no model that has a worker.
@@ -132,21 +136,38 @@ pub enum Skip {
     InternalError,
 }
 
+/// A hash of the event's `ownership`, which tells apart two stores on one medium. Zero is the engine's own.
+pub type Ownership = u32;
+
+pub(crate) fn ownership(name: &[u8]) -> Ownership {
+    if name.is_empty() { 0 } else { xxhash_rust::xxh3::xxh3_64(name) as u32 | 1 }
+}
+
 #[derive(Clone, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts of the wire")]
 pub struct Store {
     /// In [`Batch::hashes`].
     pub hashes: Range<usize>,
-    /// In [`Batch::contents`]: one per hash, or none if the blocks must be placed by their hashes.
+    /// In [`Batch::contents`]: one per engine hash, or none if the tokens do not say what each block is.
     pub contents: Range<usize>,
+    /// In [`Batch::tokens`]. Kept only where the blocks may be chunks that must be cut to the engine's size.
+    pub tokens: Range<usize>,
     pub parent: Option<EngineHash>,
+    /// What the first content hash would be without the prompt's adapter and salt, if it has either.
+    pub unrooted: Option<ContentHash>,
     pub medium: Option<Medium>,
     pub group: Option<u8>,
     pub attention: Option<Attention>,
+    pub ownership: Ownership,
     /// Zero if the event does not say.
     pub block_size: u32,
+    pub lookahead: u32,
     pub eagle: bool,
     pub salted: bool,
-    /// The contents only stand in for tokens, so a hash that is known keeps its place.
+    /// It came as an array, as vLLM's events did up to 0.23.
+    pub as_array: bool,
+    pub has_locality: bool,
+    /// The contents only stand in for tokens, so an engine hash that is known keeps its place.
     pub tentative: bool,
 }
 
@@ -155,6 +176,15 @@ pub struct Remove {
     pub hashes: Range<usize>,
     pub medium: Option<Medium>,
     pub group: Option<u8>,
+    pub ownership: Ownership,
+}
+
+/// What an object's key says besides its hash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeyForm {
+    pub group: Option<u8>,
+    /// The connector that writes such keys looks a prompt up from block 0, whatever its device holds.
+    pub from_start: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,6 +199,9 @@ pub struct PoolEvent {
     pub action: PoolAction,
     pub hashes: Range<usize>,
     pub tier: Option<Tier>,
+    pub key: KeyForm,
+    /// How many events were merged into this one.
+    pub merged: usize,
     pub backend: Box<str>,
     /// Empty if the event names none, as is the tenant.
     pub model: Box<str>,
@@ -194,6 +227,7 @@ pub struct Batch {
     pub events: Vec<Event>,
     pub hashes: Vec<EngineHash>,
     pub contents: Vec<ContentHash>,
+    pub tokens: Vec<u32>,
     /// What the decoder left out.
     pub skipped: Vec<Skip>,
     /// How many events came, before merging and skipping.
@@ -205,7 +239,12 @@ impl Batch {
     /// Adds a store of these blocks; the ranges in `store` are filled in.
     pub fn push_store(&mut self, hashes: &[EngineHash], contents: &[ContentHash], store: &Store) {
         let (hashes, contents) = (append(&mut self.hashes, hashes), append(&mut self.contents, contents));
-        self.events.push(Event::Engine(EngineEvent::Store(Store { hashes, contents, ..*store })));
+        self.events.push(Event::Engine(EngineEvent::Store(Store {
+            hashes,
+            contents,
+            tokens: 0..0,
+            ..*store
+        })));
     }
 
     /// Adds a removal of these blocks; the range in `remove` is filled in.
@@ -215,22 +254,30 @@ impl Batch {
     }
 
     pub(crate) fn items(&self) -> usize {
-        self.events.len() + self.hashes.len() + self.contents.len() + self.skipped.len()
+        self.events.len()
+            + self.hashes.len()
+            + self.contents.len()
+            + self.tokens.len() / 2
+            + self.skipped.len()
     }
 
     pub(crate) fn emptied(mut self) -> Self {
         self.events.clear();
         self.hashes.clear();
         self.contents.clear();
+        self.tokens.clear();
         self.skipped.clear();
         Self { engine_events: 0, pool_events: 0, ..self }
     }
 
     pub(crate) fn stores(&self) -> impl Iterator<Item = &Store> {
-        self.events.iter().filter_map(|event| match event {
-            Event::Engine(EngineEvent::Store(store)) => Some(store),
-            _ => None,
-        })
+        self.events.iter().filter_map(Event::store)
+    }
+}
+
+impl Event {
+    pub(crate) fn store(&self) -> Option<&Store> {
+        if let Self::Engine(EngineEvent::Store(store)) = self { Some(store) } else { None }
     }
 }
 

@@ -24,19 +24,34 @@ pub struct EngineHash(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub block_size: u32,
-    /// With EAGLE a block also depends on the token after it.
+    /// SGLang's EAGLE caches pairs of tokens, so a block also depends on the token after it.
     pub eagle: bool,
+    /// With vLLM's drafters a block also depends on so many tokens after it, and on their media.
+    #[serde(default)]
+    pub lookahead: u32,
 }
 
 impl Shape {
     pub fn plain(block_size: u32) -> Self {
-        Self { block_size, eagle: false }
+        Self { block_size, eagle: false, lookahead: 0 }
+    }
+
+    /// How many tokens after a block its content hash covers.
+    pub(crate) fn overlap(self) -> usize {
+        self.lookahead as usize + usize::from(self.eagle)
     }
 
     /// One hash per whole block. The block size must not be zero.
     pub fn hashes(self, tokens: &[u32]) -> impl ExactSizeIterator<Item = ContentHash> {
         let size = self.block_size as usize;
-        tokens.windows(size + usize::from(self.eagle)).step_by(size).map(ContentHash::of)
+        tokens.windows(size + self.overlap()).step_by(size).map(ContentHash::of)
+    }
+}
+
+impl EngineHash {
+    /// A made-up hash for the block that lies `back` blocks before the end of the chunk of this hash.
+    pub(crate) fn within_chunk(self, back: usize) -> Self {
+        if back == 0 { self } else { Self(ContentHash(self.0).keyed(5, &back.to_le_bytes()).0) }
     }
 }
 

@@ -27,11 +27,15 @@ impl Match {
 
     /// The matched tokens, each weighted by the tier that serves it: device, CPU, disk.
     pub(crate) fn credited_tokens(&self, [npu, cpu, disk]: [f64; 3]) -> f64 {
+        if self.end() == 0 {
+            // No more than a tail, which lies inside the first block.
+            return (self.matched_tokens as f64 * npu).round_ties_even();
+        }
         // Taken from the ends, because overlapping counts would credit a block twice.
         let on_cpu = self.cpu_blocks.min(self.cpu_end.saturating_sub(self.npu_end));
         let on_disk = self.end() - self.npu_end - on_cpu;
         let blocks = f64::from(self.npu_end) * npu + f64::from(on_cpu) * cpu + f64::from(on_disk) * disk;
-        (blocks * (self.matched_tokens as f64 / f64::from(self.end().max(1)))).round_ties_even()
+        (blocks * (self.matched_tokens as f64 / f64::from(self.end()))).round_ties_even()
     }
 }
 
@@ -44,7 +48,9 @@ pub(crate) struct Instance {
     pub seats_end: u32,
 }
 
-/// A model's workers, seated in order of instance and rank. Aligned away from its reference count.
+/// A model's workers in order of instance and rank. A worker's *seat* is its number in that order.
+///
+/// Aligned, so that queries which change the reference count do not share its cache line.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(crate) struct WorkerList {

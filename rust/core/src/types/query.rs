@@ -74,13 +74,13 @@ impl<'a> Query<'a> {
     /// The prompt as the tree knows it from workers of this shape.
     pub(crate) fn path(&self, shape: Shape, config: &Config) -> Result<Cow<'a, [ContentHash]>, Error> {
         let mut path = match self.prompt {
-            // An engine always computes a prompt's last token.
-            Prompt::Tokens([tokens @ .., _]) if self.predict => Cow::Owned(shape.hashes(tokens).collect()),
             Prompt::Tokens(tokens) => Cow::Owned(shape.hashes(tokens).collect()),
+            // A caller's hashes do not cover the tokens after each block, so they say nothing of such blocks.
+            Prompt::Hashes(_) if shape.overlap() > 0 => Cow::Borrowed(&[][..]),
             Prompt::Hashes(hashes) => Cow::Borrowed(hashes),
         };
         if !self.media.is_empty() {
-            self.add_media(path.to_mut(), shape.block_size as usize)?;
+            self.add_media(path.to_mut(), shape)?;
         }
         let has_identity = !(self.lora_name.is_empty() && self.cache_salt.is_empty());
         if config.identities && has_identity && !path.is_empty() {
@@ -89,13 +89,29 @@ impl<'a> Query<'a> {
         Ok(path)
     }
 
-    fn add_media(&self, path: &mut [ContentHash], block_size: usize) -> Result<(), Error> {
+    /// The most tokens that an engine of this shape takes from its device.
+    pub(crate) fn reusable_tokens(&self, shape: Shape) -> usize {
+        match self.prompt {
+            // It always computes the last token. With EAGLE, n tokens are n - 1 pairs.
+            Prompt::Tokens(tokens) if self.predict => {
+                tokens.len().saturating_sub(1 + usize::from(shape.eagle))
+            }
+            Prompt::Tokens(tokens) => tokens.len(),
+            Prompt::Hashes(hashes) => {
+                (hashes.len() * shape.block_size as usize).saturating_sub(self.predict.into())
+            }
+        }
+    }
+
+    fn add_media(&self, path: &mut [ContentHash], shape: Shape) -> Result<(), Error> {
+        let block_size = shape.block_size as usize;
         let mut in_order: Vec<&Media> = self.media.iter().filter(|media| media.length > 0).collect();
         in_order.sort_by_key(|media| media.offset);
         let mut budget = MEDIA_PER_BLOCK * (path.len() + in_order.len());
         for media in in_order {
             let end = (media.offset as usize + media.length as usize).div_ceil(block_size).min(path.len());
-            let blocks = &mut path[(media.offset as usize / block_size).min(end)..end];
+            let first = media.offset.saturating_sub(shape.lookahead) as usize / block_size;
+            let blocks = &mut path[first.min(end)..end];
             budget =
                 budget.checked_sub(blocks.len()).ok_or_else(|| Error::field("media", "items overlap"))?;
             for block in blocks {

@@ -1,5 +1,6 @@
 //! The spellings of an engine hash, each reduced to its last 64 bits.
 
+use crate::types::event::{KeyForm, MAX_GROUPS};
 use crate::types::hash::EngineHash;
 use crate::wire::codec::msgpack::{Fault, Item, Reader};
 
@@ -56,9 +57,35 @@ pub fn from_object_key(key: &[u8]) -> Option<EngineHash> {
     longest.map(|(_, hash)| hash).or_else(|| from_text(key.as_bytes()))
 }
 
+/// None for the keys of a drafter's state, which carry a block's hash and hold none of its cache.
+pub fn key_form(key: &[u8]) -> Option<KeyForm> {
+    let mut form = KeyForm::default();
+    for field in key.split(|&byte| byte == b'@') {
+        if let Some(digits) = field.strip_prefix(b"group:") {
+            form.group = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
+            form.group = form.group.filter(|&group| group < MAX_GROUPS);
+        } else if field.starts_with(b"dspark-prefix-") {
+            return None;
+        }
+        // vLLM's MooncakeStoreConnector, and vllm-ascend's connector in layer-wise mode.
+        form.from_start |= field.starts_with(b"tp_rank:") || field.starts_with(b"layer_id:");
+    }
+    Some(form)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_key_names_its_group_and_its_connector() {
+        let form = |key: &str| key_form(key.as_bytes()).map(|form| (form.group, form.from_start));
+        assert_eq!(form("m@tp_rank:0@pcp0@dcp0@layers:0-32@group:1@ff"), Some((Some(1), true)));
+        assert_eq!(form("m@head_or_tp_rank:0@group:0@cache_role:kv@ff"), Some((Some(0), false)));
+        assert_eq!(form("m@head_or_tp_rank:0@layer_id:3@ff"), Some((None, true)));
+        assert_eq!(form("dspark-prefix-v1@m@group:0@ff"), None);
+        assert_eq!(form(""), Some((None, false)));
+    }
 
     #[test]
     fn text_is_decimal_only_where_it_cannot_be_a_hex_digest() {

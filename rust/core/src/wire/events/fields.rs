@@ -21,6 +21,9 @@ enum Field {
     Group,
     Kind,
     Window,
+    Lookahead,
+    Ownership,
+    Locality,
     EventType,
     SeqHashes,
     ObjectKey,
@@ -60,6 +63,9 @@ impl Field {
             b"group_idx" => Self::Group,
             b"kv_cache_spec_kind" => Self::Kind,
             b"kv_cache_spec_sliding_window" => Self::Window,
+            b"lookahead_token_ids" => Self::Lookahead,
+            b"ownership" => Self::Ownership,
+            b"locality" => Self::Locality,
             b"event_type" => Self::EventType,
             b"seq_hashes" => Self::SeqHashes,
             b"object_key" => Self::ObjectKey,
@@ -76,10 +82,13 @@ impl Field {
 pub struct Arrays {
     pub hashes: Vec<EngineHash>,
     pub tokens: Vec<u32>,
+    /// Of the last block. That of any other is the start of the next block.
+    pub lookahead: Vec<u32>,
 }
 
 /// Empty text stands for an absent field.
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts of the wire")]
 pub struct Fields<'a> {
     pub kind_name: &'a [u8],
     /// The bytes from the value of `block_hashes` on.
@@ -96,6 +105,11 @@ pub struct Fields<'a> {
     pub group: Option<u8>,
     pub attention: Option<&'a [u8]>,
     pub window: Option<u32>,
+    /// For how many blocks the event gives lookahead tokens.
+    pub lookaheads: usize,
+    pub ownership: &'a [u8],
+    pub has_locality: bool,
+    pub as_array: bool,
     /// It has a field that only pools send.
     pub from_pool: bool,
     pub pool_action: &'a [u8],
@@ -112,6 +126,7 @@ impl<'a> Fields<'a> {
     pub fn read(reader: &mut Reader<'a>, arrays: &mut Arrays) -> Result<Self, Fault> {
         arrays.hashes.clear();
         arrays.tokens.clear();
+        arrays.lookahead.clear();
         let mut fields = Self::default();
         match reader.item()? {
             Item::Map(count) => {
@@ -121,6 +136,7 @@ impl<'a> Fields<'a> {
                 }
             }
             Item::Array(count @ 1..) => {
+                fields.as_array = true;
                 fields.read_value(Some(Field::Type), reader, arrays)?;
                 let layout: &[Field] = match fields.kind_name {
                     b"BlockStored" => &STORED,
@@ -205,6 +221,18 @@ impl<'a> Fields<'a> {
             }
             Field::Kind => self.attention = Some(reader.text()?),
             Field::Window => self.window = Some(reader.unsigned()?),
+            Field::Lookahead => {
+                self.lookaheads = reader.array()?;
+                if self.lookaheads > 0 {
+                    reader.skip(self.lookaheads - 1)?;
+                    arrays.lookahead.clear();
+                    for _ in 0..reader.array()? {
+                        arrays.lookahead.push(reader.bits()? as u32);
+                    }
+                }
+            }
+            Field::Ownership => self.ownership = reader.text()?,
+            Field::Locality => self.has_locality = reader.text().map(|_| true)?,
             Field::EventType => self.pool_action = reader.text()?,
             Field::ObjectKey => self.object_key = reader.text()?,
             Field::Backend => self.backend = reader.text()?,

@@ -1,5 +1,6 @@
 //! The body of `POST /events`, which is checked as a whole before any of it applies.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -10,10 +11,12 @@ use serde_json::value::RawValue;
 use super::engine_hashes;
 use crate::config::Config;
 use crate::error::Error;
-use crate::types::event::{Attention, Batch, EngineEvent, Event, MAX_GROUPS, Medium, Remove, Store};
+use crate::types::event::{
+    Attention, Batch, EngineEvent, Event, MAX_GROUPS, Medium, Remove, Store, ownership,
+};
 use crate::types::hash::{ContentHash, EngineHash, Shape, has_repeats};
 
-/// Upstream's block size for a batch that names none.
+/// MindIE-Motor's block size for a batch that names none.
 const DEFAULT_BLOCK_SIZE: u32 = 128;
 
 /// Each rank costs a batch here and a worker later, whatever its size in the body.
@@ -89,6 +92,8 @@ struct PostedEvent {
     group_idx: Option<u8>,
     kv_cache_spec_kind: Option<String>,
     kv_cache_spec_sliding_window: Option<u32>,
+    lookahead_token_ids: Option<Vec<Vec<Token>>>,
+    ownership: Option<String>,
     data: Option<Box<PostedEvent>>,
 }
 
@@ -122,7 +127,7 @@ impl<'de> Visitor<'de> for &mut EventReader<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<(), A::Error> {
         let mut index = 0;
         while let Some(event) = events.next_element::<PostedEvent>()? {
-            if let Err(fault) = self.add(&event.flattened()) {
+            if let Err(fault) = self.add(&mut event.flattened()) {
                 self.refusal = Some(Error::Invalid(format!("events[{index}].{fault}")));
                 return Err(de::Error::custom(fault));
             }
@@ -155,7 +160,7 @@ impl EventReader<'_> {
         }))
     }
 
-    fn add(&mut self, event: &PostedEvent) -> Result<(), &'static str> {
+    fn add(&mut self, event: &mut PostedEvent) -> Result<(), &'static str> {
         let batch = self.by_rank.entry(event.dp_rank.unwrap_or_default()).or_default();
         event.add_to(batch, self.batch_size, self.config)?;
         batch.engine_events += 1;
@@ -215,19 +220,27 @@ impl PostedEvent {
         }
     }
 
-    fn hashes(&self) -> Vec<EngineHash> {
-        let listed = [&self.seq_hashes, &self.block_hashes]
-            .map(|list| list.iter().flatten().map(|hash| EngineHash(hash.0)));
-        let [mut hashes, more]: [Vec<_>; 2] = listed.map(Iterator::collect);
+    /// Takes the lists out of the event, since a copy would double what a large body costs.
+    fn take_hashes(&mut self) -> Vec<EngineHash> {
+        let [mut hashes, more] = [&mut self.seq_hashes, &mut self.block_hashes].map(|list| {
+            list.take().unwrap_or_default().into_iter().map(|hash| EngineHash(hash.0)).collect::<Vec<_>>()
+        });
+        if hashes.is_empty() {
+            return more;
+        }
         if more != hashes {
             hashes.extend(more);
         }
         hashes
     }
 
+    fn ownership(&self) -> u32 {
+        ownership(self.ownership.as_deref().unwrap_or_default().as_bytes())
+    }
+
     /// A fault begins with the name of its field.
     fn add_to(
-        &self,
+        &mut self,
         batch: &mut Batch,
         batch_size: Option<u32>,
         config: &Config,
@@ -240,7 +253,7 @@ impl PostedEvent {
         if self.group_idx.is_some_and(|group| group >= MAX_GROUPS) {
             return Err("group_idx: too large");
         }
-        let blocks = self.blocks.as_deref().unwrap_or_default();
+        let has_blocks = self.blocks.as_ref().is_some_and(|blocks| !blocks.is_empty());
         let spelled = self.event_type.as_ref().or(self.r#type.as_ref()).or(self.legacy_type.as_ref());
         let kind = match spelled.map(|kind| kind.to_lowercase()) {
             Some(spelled) => {
@@ -250,20 +263,22 @@ impl PostedEvent {
                     .find(|kind| spelled.contains(kind))
                     .ok_or("event_type: expected stored, removed or cleared")?
             }
-            None if !blocks.is_empty()
-                || self.token_ids.as_ref().is_some_and(|tokens| !tokens.is_empty()) =>
-            {
+            None if has_blocks || self.token_ids.as_ref().is_some_and(|tokens| !tokens.is_empty()) => {
                 "stored"
             }
-            None if !self.hashes().is_empty() => "removed",
+            None if self.seq_hashes.iter().chain(&self.block_hashes).any(|list| !list.is_empty()) => {
+                "removed"
+            }
             None => return Err("event_type: missing, and the event has no hashes"),
         };
         match kind {
             "stored" => return self.add_store(batch, medium, batch_size, config),
             "removed" => {
-                let mut hashes = self.hashes();
-                hashes.extend(blocks.iter().map(|block| EngineHash(block.block_hash.0)));
-                batch.push_remove(&hashes, &Remove { hashes: 0..0, medium, group: self.group_idx });
+                let mut hashes = self.take_hashes();
+                hashes.extend(self.blocks.iter().flatten().map(|block| EngineHash(block.block_hash.0)));
+                let remove =
+                    Remove { hashes: 0..0, medium, group: self.group_idx, ownership: self.ownership() };
+                batch.push_remove(&hashes, &remove);
             }
             _ => batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
@@ -271,7 +286,7 @@ impl PostedEvent {
     }
 
     fn add_store(
-        &self,
+        &mut self,
         batch: &mut Batch,
         medium: Option<Medium>,
         batch_size: Option<u32>,
@@ -284,6 +299,7 @@ impl PostedEvent {
             group: self.group_idx,
             attention: kind.map(|kind| Attention::parse(kind.as_bytes(), self.kv_cache_spec_sliding_window)),
             block_size: self.block_size.unwrap_or_default(),
+            ownership: self.ownership(),
             ..Store::default()
         };
         let listed = [&self.seq_hashes, &self.block_hashes].map(|list| list.as_ref().map_or(0, Vec::len));
@@ -304,7 +320,7 @@ impl PostedEvent {
     }
 
     fn blocks_of(
-        &self,
+        &mut self,
         store: &mut Store,
         batch_size: Option<u32>,
     ) -> Result<(Vec<EngineHash>, Vec<ContentHash>), &'static str> {
@@ -317,7 +333,8 @@ impl PostedEvent {
                 .collect::<Option<_>>()
                 .ok_or("blocks: a stored block needs its tokens_hash");
         }
-        let mut hashes = self.hashes();
+        let has_list = self.block_hashes.is_some() || self.seq_hashes.is_some();
+        let mut hashes = self.take_hashes();
         let Some(tokens @ [_, ..]) = self.token_ids.as_deref() else {
             (store.tentative, store.block_size) = (true, 0);
             let contents = hashes.iter().map(|hash| ContentHash(hash.0)).collect();
@@ -326,10 +343,21 @@ impl PostedEvent {
         if store.block_size == 0 {
             store.block_size = batch_size.ok_or("block_size: needed with token_ids")?;
         }
-        if self.block_hashes.is_none() && self.seq_hashes.is_none() {
+        if !has_list {
             return Err("block_hashes: needed with token_ids");
         }
-        let whole = Shape::plain(store.block_size).hashes(bytemuck::cast_slice(tokens));
+        let mut tokens = Cow::Borrowed(bytemuck::cast_slice(tokens));
+        if let Some(lookaheads @ [.., last]) = self.lookahead_token_ids.as_deref() {
+            if lookaheads.len() != hashes.len() {
+                return Err("lookahead_token_ids: needs one list for each hash");
+            }
+            // The lookahead of any other block is the start of the next.
+            let tokens = tokens.to_mut();
+            tokens.truncate(tokens.len() - tokens.len() % store.block_size as usize);
+            tokens.extend_from_slice(bytemuck::cast_slice(last));
+            store.lookahead = last.len() as u32;
+        }
+        let whole = Shape { lookahead: store.lookahead, ..Shape::plain(store.block_size) }.hashes(&tokens);
         if whole.len() != hashes.len()
             && store.attention.is_some_and(|attention| attention != Attention::Full)
         {

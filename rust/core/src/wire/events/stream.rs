@@ -5,6 +5,7 @@ use super::fields::{Arrays, Fields};
 use crate::config::{Config, SLICE_BLOCKS};
 use crate::types::event::{
     Attention, Batch, EngineEvent, Event, Medium, PoolAction, PoolEvent, Remove, Skip, Store, Tier, append,
+    ownership,
 };
 use crate::types::hash::{ContentHash, EngineHash, Shape};
 use crate::wire::codec::msgpack::{Fault, Item, Reader};
@@ -79,8 +80,8 @@ impl BatchDecoder {
             let fields = Fields::read(reader, &mut self.arrays)?;
             left -= 1;
             let is_pool = fields.from_pool || matches!(fields.kind_name, b"stored" | b"removed" | b"cleared");
-            if !is_pool && fields.kind_name == b"BlockRemoved" && !fields.malformed {
-                let repeats = self.read_like_removals(start, &fields, reader, left);
+            if !is_pool && !fields.malformed && self.lists_hashes_alone(&fields) {
+                let repeats = self.read_like_events(start, &fields, reader, left);
                 self.batch.engine_events += repeats as u64;
                 left -= repeats;
             }
@@ -90,15 +91,19 @@ impl BatchDecoder {
         Ok(())
     }
 
-    /// vLLM sends each evicted block as an event of its own, so the events after a removal mostly differ
-    /// from it in the hash alone. Adds their hashes to its own, and returns how many they were.
-    fn read_like_removals(
-        &mut self,
-        start: &[u8],
-        fields: &Fields,
-        reader: &mut Reader,
-        most: usize,
-    ) -> usize {
+    /// Whether the event is a removal or an offload's placeholder, and so says the same of each hash.
+    fn lists_hashes_alone(&self, fields: &Fields) -> bool {
+        let is_placeholder = || {
+            self.arrays.tokens.is_empty()
+                && fields.parent.is_none()
+                && (fields.block_size, fields.lookaheads) == (0, 0)
+        };
+        fields.kind_name == b"BlockRemoved" || fields.kind_name == b"BlockStored" && is_placeholder()
+    }
+
+    /// vLLM sends each evicted block and each placeholder as an event of its own, so the next events mostly
+    /// differ from this one in the hash alone. Adds their hashes to its own, and returns how many they were.
+    fn read_like_events(&mut self, start: &[u8], fields: &Fields, reader: &mut Reader, most: usize) -> usize {
         let Some(list @ [0x91, 0xcf | 0xd3, ..]) = fields.hashes_at else { return 0 };
         if fields.medium.is_some_and(|medium| Medium::parse(medium).is_none()) {
             return 0;
@@ -130,7 +135,10 @@ impl BatchDecoder {
         let medium = medium_of(fields)?;
         match fields.kind_name {
             b"BlockStored" => return self.add_store(fields, medium),
-            b"BlockRemoved" => self.add_removal(&Remove { hashes: 0..0, medium, group: fields.group }),
+            b"BlockRemoved" => {
+                let ownership = ownership(fields.ownership);
+                self.add_removal(&Remove { hashes: 0..0, medium, group: fields.group, ownership });
+            }
             _ => self.batch.events.push(Event::Engine(EngineEvent::Clear(medium))),
         }
         Ok(())
@@ -140,7 +148,8 @@ impl BatchDecoder {
         for hashes in self.arrays.hashes.chunks(SLICE_BLOCKS) {
             match self.batch.events.last_mut() {
                 Some(Event::Engine(EngineEvent::Remove(last)))
-                    if (last.medium, last.group) == (remove.medium, remove.group)
+                    if (last.medium, last.group, last.ownership)
+                        == (remove.medium, remove.group, remove.ownership)
                         && last.hashes.len() < SLICE_BLOCKS =>
                 {
                     last.hashes.end = append(&mut self.batch.hashes, hashes).end;
@@ -151,7 +160,10 @@ impl BatchDecoder {
     }
 
     fn add_store(&mut self, fields: &Fields, medium: Option<Medium>) -> Result<(), Skip> {
-        let Arrays { hashes, tokens } = &self.arrays;
+        let Arrays { hashes, tokens, lookahead } = &self.arrays;
+        if fields.lookaheads > 0 && (fields.lookaheads != hashes.len() || fields.pairs) {
+            return Err(Skip::Malformed);
+        }
         if fields.parent.is_some_and(|parent| hashes.contains(&parent)) {
             return Err(Skip::Cycle);
         }
@@ -168,14 +180,36 @@ impl BatchDecoder {
             attention: fields.attention.map(|kind| Attention::parse(kind, fields.window)),
             block_size: block_size as u32,
             eagle: fields.pairs,
+            lookahead: lookahead.len() as u32,
+            ownership: ownership(fields.ownership),
+            as_array: fields.as_array,
+            has_locality: fields.has_locality,
             ..Store::default()
         };
         // Sparse groups list fewer hashes than their tokens cover, and not which ones.
         if positions.checked_div(block_size) == Some(hashes.len()) {
+            // LMCache names no group, and its chunks are cut once the engine's block size is at hand.
+            if fields.group.is_none()
+                && !fields.pairs
+                && medium.is_some_and(|medium| medium.tier != Tier::Npu)
+            {
+                store.tokens = append(&mut self.batch.tokens, tokens);
+            }
             self.hash_blocks(block_size, fields.pairs);
             store.contents.end = self.batch.contents.len();
             let contents = &mut self.batch.contents[store.contents.clone()];
-            store.salted = add_keys(contents, fields, self.config.identities).map_err(|_| Skip::Malformed)?;
+            let salt = add_block_keys(contents, fields).map_err(|_| Skip::Malformed)?;
+            if let Some(first) = contents.first_mut().filter(|_| self.config.identities) {
+                let plain = *first;
+                if fields.has_lora_id && fields.lora_name.is_empty() {
+                    *first = first.unmatchable();
+                }
+                if fields.parent.is_none() {
+                    *first = first.rooted(fields.lora_name, salt);
+                    store.unrooted = (*first != plain).then_some(plain);
+                }
+                store.salted = !salt.is_empty();
+            }
         }
         store.hashes = append(&mut self.batch.hashes, &self.arrays.hashes);
         self.batch.events.push(Event::Engine(EngineEvent::Store(store)));
@@ -183,9 +217,14 @@ impl BatchDecoder {
     }
 
     fn hash_blocks(&mut self, block_size: usize, pairs: bool) {
-        let tokens = &self.arrays.tokens;
+        let Arrays { hashes, tokens, lookahead } = &mut self.arrays;
         if !pairs {
-            return self.batch.contents.extend(Shape::plain(block_size as u32).hashes(tokens));
+            if !lookahead.is_empty() {
+                tokens.truncate(hashes.len() * block_size);
+                tokens.extend_from_slice(lookahead);
+            }
+            let shape = Shape { lookahead: lookahead.len() as u32, ..Shape::plain(block_size as u32) };
+            return self.batch.contents.extend(shape.hashes(tokens));
         }
         for pairs in tokens.chunks_exact(2 * block_size) {
             self.block.clear();
@@ -208,22 +247,34 @@ impl BatchDecoder {
         if tier == Some(Tier::Npu) {
             return Err(Skip::PoolDeviceMedium);
         }
+        let key = engine_hashes::key_form(fields.object_key).ok_or(Skip::DraftState)?;
         let hashes = &mut self.arrays.hashes;
         if hashes.is_empty() && action != PoolAction::Cleared {
             hashes.push(engine_hashes::from_object_key(fields.object_key).ok_or(Skip::NoHash)?);
         }
         if let Some(Event::Pool(last)) = self.batch.events.last_mut()
-            && (last.action, last.tier, last.backend.as_bytes()) == (action, tier, fields.backend)
+            && (last.action, last.tier, last.key, last.backend.as_bytes())
+                == (action, tier, key, fields.backend)
             && (last.model.as_bytes(), last.tenant.as_bytes()) == (fields.model, fields.tenant)
             && last.hashes.len() < SLICE_BLOCKS
         {
             last.hashes.end = append(&mut self.batch.hashes, hashes).end;
+            last.merged += 1;
             return Ok(());
         }
         let text = |bytes| str::from_utf8(bytes).map(Box::from).map_err(|_| Skip::Malformed);
         let (backend, model, tenant) = (text(fields.backend)?, text(fields.model)?, text(fields.tenant)?);
         let hashes = append(&mut self.batch.hashes, hashes);
-        self.batch.events.push(Event::Pool(PoolEvent { action, hashes, tier, backend, model, tenant }));
+        self.batch.events.push(Event::Pool(PoolEvent {
+            action,
+            hashes,
+            tier,
+            key,
+            merged: 1,
+            backend,
+            model,
+            tenant,
+        }));
         Ok(())
     }
 }
@@ -232,8 +283,8 @@ fn medium_of(fields: &Fields) -> Result<Option<Medium>, Skip> {
     fields.medium.map(|name| Medium::parse(name).ok_or(Skip::UnknownMedium)).transpose()
 }
 
-/// Folds media, adapter and salt into the content hashes, as a query does. Returns whether there is a salt.
-fn add_keys(contents: &mut [ContentHash], fields: &Fields, identities: bool) -> Result<bool, Fault> {
+/// Folds each block's media into its content hash, as a query does. Returns the salt.
+fn add_block_keys<'a>(contents: &mut [ContentHash], fields: &Fields<'a>) -> Result<&'a [u8], Fault> {
     let mut salt = fields.cache_salt;
     if let Some(mut keys) = fields.extra_keys {
         if keys.array()? != contents.len() {
@@ -241,23 +292,16 @@ fn add_keys(contents: &mut [ContentHash], fields: &Fields, identities: bool) -> 
         }
         for (at, content) in contents.iter_mut().enumerate() {
             let may_have_salt = at == 0 && fields.parent.is_none();
-            if let Some(found) = add_block_keys(content, &mut keys, fields, may_have_salt)? {
+            if let Some(found) = add_keys(content, &mut keys, fields, may_have_salt)? {
                 salt = found;
             }
         }
     }
-    let Some(first) = contents.first_mut().filter(|_| identities) else { return Ok(false) };
-    if fields.has_lora_id && fields.lora_name.is_empty() {
-        *first = first.unmatchable();
-    }
-    if fields.parent.is_none() {
-        *first = first.rooted(fields.lora_name, salt);
-    }
-    Ok(!salt.is_empty())
+    Ok(salt)
 }
 
 /// A block's keys have no labels: the adapter's name, media, then the salt. Returns the salt.
-fn add_block_keys<'a>(
+fn add_keys<'a>(
     content: &mut ContentHash,
     keys: &mut Reader<'a>,
     fields: &Fields,
