@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice, tee
-from statistics import median
+from statistics import fmean, median
 
 from ..arena import embedded, servers
 from ..figures import Figure
 from ..sides.http import Connection, build_request
-from ..sides.side import MODEL, Asking
+from ..sides.side import MODEL, OURS, Asking
 from ..workload.fleet import Fleet, Store
 from ..workload.prompts import Prompt
 from ..workload.traces import under_one_root, unrelated
 from .options import Case, Options
 
 _USUAL = Fleet(workers=64, block_size=16, capacity=4096)  # a pattern: each case runs a copy
+_OFFLOADING = replace(_USUAL, offload="own", placeholders=1)
 _MOST_DYNAMO_WORKERS = 1024  # it takes two threads and about eight descriptors for each
 _CONTAINERS = [Asking(container=c) for c in ("list", "array", "int32", "int64")]
 
@@ -35,6 +36,30 @@ def replayed(
         while (prompt := next(served)) is not upcoming:
             history.append(prompt)
         yield arena.figure("JSON query", "µs", arena.latency(history[-options.scaled(120) :]))
+
+
+def against_plain(options: Options, pattern: Fleet, plain: Fleet) -> Iterator[Figure]:
+    """Two servers of ours follow the same requests in turns. The first may need 1.3 times as much."""
+    fleets = [replace(each, capacity=options.scaled(each.capacity)) for each in (pattern, plain)]
+    turns, blocks = 8, plain.workers * fleets[1].capacity
+    with servers(fleets[0], peer=False) as first, servers(fleets[1], peer=False) as second:
+        arenas, source = (first, second), options.prompts()
+        ingest: list[list[float]] = [[], []]
+        queries: list[list[float]] = [[], []]
+        for turn in range(2 * turns):
+            prompts: list[Prompt] = []
+            while sum(prompt.length for prompt in prompts) < blocks * plain.block_size / turns:
+                prompts.append(next(source))
+            for at, arena in enumerate(arenas):
+                cpu = arena.feed(step for prompt in prompts for step in arena.fleet.serve(prompt))[OURS]
+                if turn >= turns:  # the caches are full
+                    ingest[at].append(cpu)
+                    queries[at].append(arena.latency(prompts[-15:])[OURS])
+        for name, unit, (ours, theirs) in (
+            ("Ingest, CPU per block", "ns", ingest),
+            ("JSON query", "µs", queries),
+        ):
+            yield Figure(name, unit, fmean(ours), {"plain": fmean(theirs)}, at_least=round(1 / 1.3, 2))
 
 
 def trickle(options: Options) -> Iterator[Figure]:
@@ -172,6 +197,8 @@ CASES: dict[str, Case] = {
     "scattered": partial(replayed, pattern=replace(_USUAL, scattered=True), source=lambda _: unrelated(4096)),
     "hybrid": partial(replayed, pattern=replace(_USUAL, hybrid=True)),
     "own_cpu_tier": partial(replayed, pattern=replace(_USUAL, offload="own")),
+    "lookahead": partial(against_plain, pattern=replace(_USUAL, lookahead=True), plain=_USUAL),
+    "chunks": partial(against_plain, pattern=replace(_OFFLOADING, placeholders=4), plain=_OFFLOADING),
     "pool": partial(replayed, pattern=replace(_USUAL, offload="pool")),
     **{case.__name__: case for case in (trickle, lengths, encodings, in_process, posted_events, start_up)},
 }

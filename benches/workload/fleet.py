@@ -25,6 +25,8 @@ class Store:
     last: int
     evicted: Sequence[int] = ()
     tier: Tier = "device"
+    lookahead: bool = False  # as the fleet has them
+    placeholders: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +42,15 @@ class _Engine:
     cache: dict[int, None] = field(default_factory=dict)  # the next victim comes first
     kept: set[int] = field(default_factory=set)  # pinned or offloaded: never evicted
 
-    def held_prefix(self, hashes: list[int]) -> int:
-        return next(
+    def held_prefix(self, hashes: list[int], chunk: int = 1) -> int:
+        held = next(
             (i for i, h in enumerate(hashes) if h not in self.cache and h not in self.kept), len(hashes)
         )
+        if chunk == 1:
+            return held
+        on_device = next((i for i, h in enumerate(hashes) if h not in self.cache), len(hashes))
+        offloaded = held - held % chunk
+        return offloaded if offloaded - on_device >= chunk else on_device
 
 
 @dataclass
@@ -55,6 +62,8 @@ class Fleet:
     scattered: bool = False  # evicts at random, so needs prompts without a common prefix
     hybrid: bool = False  # a sliding-window group stores and evicts along with full attention
     offload: Literal["own", "pool"] | None = None  # where a copy of each new block goes
+    placeholders: int | None = None  # its own tier announces chunks of so many blocks by their last hash
+    lookahead: bool = False  # a block's hash covers the next token, as with MTP
 
     def __post_init__(self) -> None:
         self._engines = [_Engine() for _ in range(self.workers)]
@@ -68,9 +77,12 @@ class Fleet:
     def kept_blocks(self) -> int:
         return sum(len(engine.kept) for engine in self._engines)
 
+    def hashes(self, prompt: Prompt, tokens: int) -> list[int]:
+        return prompt.engine_hashes(self.block_size, tokens, self.lookahead)
+
     def truth(self, prompt: Prompt) -> Answer:
-        hashes = prompt.engine_hashes(self.block_size, prompt.length)
-        held = (engine.held_prefix(hashes) for engine in self._engines)
+        hashes = self.hashes(prompt, prompt.length)
+        held = (engine.held_prefix(hashes, self.placeholders or 1) for engine in self._engines)
         return {worker: blocks * self.block_size for worker, blocks in enumerate(held) if blocks}
 
     def run(self, prompts: Iterator[Prompt], blocks: int) -> Iterator[Store]:
@@ -89,11 +101,11 @@ class Fleet:
     def pin(self, prompts: Iterable[Prompt], workers: int, tier: Tier = "device") -> Iterator[Store]:
         """Gives new prompts to the first workers for good, outside their capacity."""
         for prompt in prompts:
-            hashes = prompt.engine_hashes(self.block_size, prompt.length)
+            hashes = self.hashes(prompt, prompt.length)
             for worker in range(workers):
                 self._engines[worker].kept.update(hashes)
                 for first, last in pairwise(self._boundaries(prompt, 0, len(hashes))):
-                    yield Store(worker, prompt, hashes, first, last, tier=tier)
+                    yield Store(worker, prompt, hashes, first, last, tier=tier, lookahead=self.lookahead)
 
     def clear(self, workers: Iterable[int]) -> Iterator[Clear]:
         for worker in workers:
@@ -104,7 +116,7 @@ class Fleet:
         worker = self._route(prompt)
         engine = self._engines[worker]
         cache = engine.cache
-        hashes = prompt.engine_hashes(self.block_size, prompt.length + prompt.generated)[: self.capacity]
+        hashes = self.hashes(prompt, prompt.length + prompt.generated)[: self.capacity]
         hit = next((i for i, h in enumerate(hashes) if h not in cache), len(hashes))
         for block in hashes[:hit]:
             del cache[block]
@@ -116,10 +128,15 @@ class Fleet:
         cache.update(dict.fromkeys(reversed(hashes)))  # as vLLM frees them: the tail is evicted first
         for first, last in pairwise(self._boundaries(prompt, hit, len(hashes))):
             evicted = victims[max(first - room, 0) : max(last - room, 0)]
-            yield Store(worker, prompt, hashes, first, last, evicted)
-        if self.offload and (new := [i for i, h in enumerate(hashes) if h not in engine.kept]):
-            engine.kept.update(hashes)
-            yield Store(worker, prompt, hashes, new[0], len(hashes), tier="cpu")
+            yield Store(worker, prompt, hashes, first, last, evicted, lookahead=self.lookahead)
+        chunk = self.placeholders or 1
+        whole = hashes[: len(hashes) - len(hashes) % chunk]
+        if self.offload and (new := [i for i, h in enumerate(whole) if h not in engine.kept]):
+            engine.kept.update(whole)
+            first = new[0] - new[0] % chunk
+            yield Store(
+                worker, prompt, hashes, first, len(whole), (), "cpu", self.lookahead, self.placeholders
+            )
 
     def _route(self, prompt: Prompt) -> int:
         if self._random.random() < _STRAY_SHARE:

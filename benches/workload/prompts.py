@@ -48,11 +48,17 @@ class Prompt:
     def tokens(self) -> Tokens:
         return self._first(self.length)
 
-    def engine_hashes(self, block_size: int, tokens: int) -> list[int]:
-        """A name for each whole block in the first `tokens`, which depends on all that precedes its end."""
-        whole = tokens - tokens % block_size
-        weighted = self._first(whole) * _weights()[:whole]
-        hashes: list[int] = weighted.reshape(-1, block_size).sum(axis=1).cumsum().tolist()
+    def engine_hashes(self, block_size: int, tokens: int, lookahead: bool = False) -> list[int]:
+        """One for each whole block in the first `tokens`, which depends on all that precedes its end.
+
+        With `lookahead` it depends on the next token too, so a block without one has no hash.
+        """
+        whole = (tokens - lookahead) // block_size * block_size
+        text = self._first(whole + lookahead)
+        sums = (text[:whole] * _weights()[:whole]).reshape(-1, block_size).sum(axis=1).cumsum()
+        hashes: list[int] = (
+            sums + text[block_size::block_size] * _weights()[-1] if lookahead else sums
+        ).tolist()
         return hashes
 
     def packed(self, start: int, stop: int) -> bytes:

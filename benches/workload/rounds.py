@@ -47,14 +47,18 @@ class Rounds:
         """The marker rides in each worker's last batch: a device block, then one on CPU if that is in use."""
         fleet = self._fleet
         self._count += 1
-        marker = marker_prompt(self._count, fleet.block_size * (2 if fleet.offload else 1))
-        hashes = marker.engine_hashes(fleet.block_size, marker.length)
+        # A placeholder cannot place a block, and comes on the device's stream anyway.
+        blocks = 2 if fleet.offload and not fleet.placeholders else 1
+        marker = marker_prompt(self._count, fleet.block_size * blocks + fleet.lookahead)
+        hashes = fleet.hashes(marker, marker.length)
         batches = [[step] for step in steps]
         self._markers.update((batch[0].worker, []) for batch in batches if isinstance(batch[0], Clear))
         last_batches = {batch[0].worker: batch for batch in batches}
         for worker, batch in last_batches.items():
-            batch.append(Store(worker, marker, hashes, 0, 1, self._markers.get(worker, ())))
+            batch.append(
+                Store(worker, marker, hashes, 0, 1, self._markers.get(worker, ()), lookahead=fleet.lookahead)
+            )
             self._markers[worker] = hashes[:1]
-            if fleet.offload:
-                batch.append(Store(worker, marker, hashes, 1, 2, tier="cpu"))
-        return Round(batches, marker, dict.fromkeys(last_batches, marker.length))
+            if blocks == 2:
+                batch.append(Store(worker, marker, hashes, 1, 2, tier="cpu", lookahead=fleet.lookahead))
+        return Round(batches, marker, dict.fromkeys(last_batches, fleet.block_size * blocks))

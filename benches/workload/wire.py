@@ -46,6 +46,8 @@ class Wire:
     def _events(self, step: Step) -> list[bytes]:
         if isinstance(step, Clear):
             return [_pack({"type": "AllBlocksCleared"})]
+        if step.tier == "cpu" and (chunk := step.placeholders):
+            return _one_each(_placeholder(), step.hashes[step.first + chunk - 1 : step.last : chunk])
         if step.tier == "cpu":
             return [self._stored(step, "cpu" if self.pool else "CPU", 0)]
         groups = range(2 if self.hybrid else 1)
@@ -67,10 +69,13 @@ class Wire:
             **_GROUPS[group],
         }
         start, stop = step.first * self.block_size, step.last * self.block_size
-        before, after = _around_hole(event)
-        return b"".join(
-            [before, _packer.pack_array_header(stop - start), step.prompt.packed(start, stop), after]
-        )
+        tokens = _packer.pack_array_header(stop - start) + step.prompt.packed(start, stop)
+        if not step.lookahead:
+            return tokens.join(_around_hole(event))
+        before, between, after = _around_hole(event | {"lookahead_token_ids": _HOLE})
+        ends = range(start + self.block_size, stop + 1, self.block_size)
+        following = [_packer.pack_array_header(1) + step.prompt.packed(end, end + 1) for end in ends]
+        return b"".join([before, tokens, between, _packer.pack_array_header(len(ends)), *following, after])
 
 
 def _confirmations(step: Store) -> Iterator[Message]:
@@ -84,6 +89,13 @@ def _removal(group: int) -> list[bytes]:
     return _around_hole(
         {"type": "BlockRemoved", "block_hashes": [_HOLE], "medium": "GPU", "group_idx": group}
     )
+
+
+@cache
+def _placeholder() -> list[bytes]:
+    unset = dict.fromkeys(["parent_block_hash", "lora_id", "lora_name"])
+    fields = {"token_ids": [], "block_size": 0, "medium": "CPU", "group_idx": 0}
+    return _around_hole({"type": "BlockStored", "block_hashes": [_HOLE], **unset, **fields})
 
 
 @cache
