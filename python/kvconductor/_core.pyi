@@ -176,6 +176,11 @@ class StreamStatus(TypedDict):
     upper_bound: bool
     block_size: int  # in use: the registered size until the events say otherwise
     eagle: bool
+    lookahead: int
+    older_drafter: bool
+    tail_size: int | None
+    chunk_size: int | None
+    doubts: list[str]
     engine_events: int  # received, whether applied or skipped
     pool_events: int
     batches: int
@@ -252,6 +257,7 @@ class Index:
         count_copies: bool,
         offload: Literal["auto", "own", "pool"],
         restores_all_groups: bool,
+        older_drafter: bool | None = None,
     ) -> None: ...
     def remove_member(self, member: int) -> None:
         """Drops its streams and blocks; no later answer names it."""
@@ -319,8 +325,6 @@ class Index:
     def query_stats(self) -> QueryStats: ...
     def save(self, attachment: bytes) -> bytes:
         """A versioned, checksummed snapshot that also holds `attachment`. Writers wait; queries do not."""
-    def restore(self, snapshot: bytes) -> bytes:
-        """Replaces everything, or raises SnapshotError and changes nothing. Returns the attachment."""
     def load(self, snapshot: bytes) -> tuple[bytes, bool]:
         """Replaces everything, or raises SnapshotError and changes nothing.
 

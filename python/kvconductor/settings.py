@@ -73,16 +73,20 @@ class Settings(BaseModel):
         default="auto", description="Whether lower-tier engine stores are its own or announce a pool write."
     )
     restores_all_groups: bool = Field(
-        default=False, description="Offload events that name no cache group count for every group."
+        default=False, description="Offloaded and pool blocks that name no cache group count for every group."
     )
 
     pending_ttl_secs: _Seconds = _of_index(
         "pending_ttl_secs", "How long a pool block awaits its engine event."
     )
     content_ttl_secs: _Seconds = _of_index("content_ttl_secs", "How long an evicted hash stays known.")
-    offload_ttl_secs: _Seconds = _of_index("offload_ttl_secs", "How long an announcement awaits its pool.")
+    offload_ttl_secs: _Seconds = _of_index(
+        "offload_ttl_secs",
+        "How long an announcement awaits its pool, and a chunk of in-process LMCache lasts.",
+    )
     pool_ttl_secs: _Seconds = _of_index(
-        "pool_ttl_secs", "How long a pool block lasts without a sign of life."
+        "pool_ttl_secs",
+        "How long a block lasts unheard of, in a pool or on a tier that announces no removals.",
     )
     maintenance_interval_secs: _Seconds = _of_index(
         "maintenance_interval_secs", "Time between sweeps; 0 means 1."
