@@ -12,7 +12,7 @@ demo: .venv/release.built
 	$(BIN)/python -m kvconductor demo $(ARGS)
 
 test: lint test-wheel
-	cargo test --locked --workspace --exclude kvconductor-bindings
+	cargo test --locked --profile quick --workspace --exclude kvconductor-bindings
 	$(BIN)/pytest
 
 lint: .venv/tools .venv/quick.built
