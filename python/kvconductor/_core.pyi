@@ -123,7 +123,7 @@ class Formula:
 class Candidates:
     """A router's workers, and the prompts that it sent them. For one thread at a time."""
 
-    def __new__(cls, seed: int, memory_secs: float, block_size: int) -> Self: ...
+    def __new__(cls, seed: int, starts_as_listed: bool, memory_secs: float, block_size: int) -> Self: ...
     def replace(self, workers: Sequence[tuple[_Worker, int, int, bool]]) -> None:
         """Each is (worker, avoidance, block size or 0, whether it lacks events)."""
     def set_avoidance(self, worker: _Worker, avoidance: int) -> None:

@@ -228,6 +228,13 @@ def test_a_worker_that_comes_and_goes_gets_its_turns(fleet, policy):
     assert 50 <= counts[W4] <= 100
 
 
+def test_a_chosen_policy_starts_with_the_first_listed_worker_and_then_leaves_step(fleet):
+    routers = (fleet.router(fleet.workers[::-1], policy="round_robin", seed=None) for _ in range(40))
+    orders = {tuple(one_at_a_time(router, (fleet.fresh(8) for _ in range(4)))) for router in routers}
+    assert {order[0] for order in orders} == {W4}
+    assert len(orders) > 2
+
+
 def test_routers_do_not_move_in_step_unless_they_share_a_seed(fleet):
     def order(seed):
         return tuple(one_at_a_time(fleet.router(seed=seed), (fleet.fresh(8) for _ in range(4))))

@@ -109,7 +109,10 @@ class _Router[C: _Blocking | _Awaited]:
         self._model = model
         self._policy = policies.resolve(policy)
         self._tenant_id = tenant_id
-        candidates = Candidates(random.Random(seed).getrandbits(64), memory_secs, block_size or 0)
+        starts_as_listed = seed is None and policy != policies.DEFAULT
+        candidates = Candidates(
+            random.Random(seed).getrandbits(64), starts_as_listed, memory_secs, block_size or 0
+        )
         self._bookings = Bookings(candidates, model, lease_secs, clock)
         self._health = self._bookings.health
         self._states_until = self._quiet_until = -math.inf

@@ -72,8 +72,8 @@ type Choice = ((String, u32), u64, u64, u64, u64);
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
 impl Candidates {
     #[new]
-    fn new(seed: u64, memory_secs: f64, block_size: u32) -> Self {
-        Self(core::Candidates::new(seed, memory_secs, block_size))
+    fn new(seed: u64, starts_as_listed: bool, memory_secs: f64, block_size: u32) -> Self {
+        Self(core::Candidates::new(seed, starts_as_listed, memory_secs, block_size))
     }
 
     fn replace(&mut self, workers: Vec<(Worker, u8, u32, bool)>) {

@@ -97,14 +97,16 @@ pub struct Candidates {
     turns: u64,
     replacements: u64,
     seed: u64,
+    /// Whether the very first tie goes to the worker that was listed first, whatever the seed.
+    starts_as_listed: bool,
     memory_secs: f64,
     /// If it is not zero, remembered hits are whole blocks, of this size unless a worker's is known.
     block_size: u32,
 }
 
 impl Candidates {
-    pub fn new(seed: u64, memory_secs: f64, block_size: u32) -> Self {
-        Self { seed, memory_secs, block_size, ..Self::default() }
+    pub fn new(seed: u64, starts_as_listed: bool, memory_secs: f64, block_size: u32) -> Self {
+        Self { seed, starts_as_listed, memory_secs, block_size, ..Self::default() }
     }
 
     /// A worker keeps its bookings and its turn, even if it is away for a while.
@@ -113,9 +115,10 @@ impl Candidates {
         let least = self.queue.iter().map(|&slot| self.slots[slot].occupied).reduce(f64::min);
         let was_present: Vec<_> =
             self.slots.iter_mut().map(|one| std::mem::take(&mut one.is_present)).collect();
-        let mut gained_events = Vec::new();
+        let (mut gained_events, mut first_listed) = (Vec::new(), None);
         for (worker, status) in workers {
             let slot = self.admit(worker);
+            first_listed.get_or_insert(slot);
             let candidate = &mut self.slots[slot];
             if candidate.status.lacks_events && !status.lacks_events {
                 gained_events.push(slot);
@@ -130,9 +133,11 @@ impl Candidates {
         self.drop_long_absent();
         self.queue = self.by_name.iter().copied().filter(|&slot| self.slots[slot].is_present).collect();
         // The seed orders those that were never chosen, so that routers do not all start with the same one.
+        let leader = first_listed.filter(|_| self.starts_as_listed);
         self.queue.sort_by_cached_key(|&slot| {
             let Candidate { instance, rank, turn, .. } = &self.slots[slot];
-            (*turn, xxh3_64_with_seed(instance.as_bytes(), self.seed.wrapping_add((*rank).into())))
+            let shuffled = xxh3_64_with_seed(instance.as_bytes(), self.seed.wrapping_add((*rank).into()));
+            (*turn, Some(slot) != leader, shuffled)
         });
         self.note_avoidance();
     }
