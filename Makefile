@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 CORE_SOURCES := Cargo.toml Cargo.lock $(shell find rust/*/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
 CRATES := Cargo.toml rust/fuzz/Cargo.toml benches/core/Cargo.toml
+# Its peer needs cmake and a C++ compiler, so only CI lints it.
+CRATES += $(if $(CI),benches/render/Cargo.toml)
 FUZZ_SECONDS ?= 300
 export PYO3_PYTHON := $(BIN)/python
 
@@ -35,10 +37,15 @@ test-wheel: wheel
 		$(PYTHON) -m venv env && env/bin/pip install --quiet $(CURDIR)/dist/*.whl && \
 		env/bin/kvconductor demo --seconds 1
 
-# Dynamo's indexer needs none of its declared dependencies, which would pin ours.
+# The run has no network, so all is fetched first. Dynamo's indexer and trl's templates need none of their
+# declared dependencies, which would pin ours.
 bench: .venv/tools .venv/release.built
 	$(BIN)/pip install --quiet --no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1
-	cargo fetch --locked --manifest-path benches/core/Cargo.toml
+	$(BIN)/pip install --quiet --no-deps trl==1.21.1
+	$(PYTHON) -m venv .venv/gateway-peers
+	.venv/gateway-peers/bin/pip install --quiet smg==1.13.0 vllm-router==0.2.0
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM3-3B --include '*.json' --include '*.jinja'
+	for crate in benches/*/Cargo.toml; do cargo fetch --locked --manifest-path $$crate || exit; done
 	$(BIN)/python -m benches $(ARGS)
 
 fuzz:
