@@ -50,6 +50,7 @@ class RegisterOptions(TypedDict, total=False):
     count_copies: bool | None
     offload: Offload | None
     restores_all_groups: bool | None
+    older_drafter: bool | None
 
 
 class WorkerName(BaseModel):
@@ -92,6 +93,11 @@ class Registration(WorkerName):
     count_copies: bool | None = Field(default=None, description="Overrides the setting of this name.")
     offload: Offload | None = Field(default=None, description="Overrides the setting of this name.")
     restores_all_groups: bool | None = Field(default=None, description="Overrides the setting of this name.")
+    older_drafter: bool | None = Field(
+        default=None,
+        description="The engine gives back the last block of every hit, as vLLM's EAGLE and MTP do up to "
+        "0.32. Learned from the events if unset.",
+    )
 
     @classmethod
     def from_options(cls, instance_id: str, options: RegisterOptions) -> Self:

@@ -411,6 +411,7 @@ class Registry:
             sglang=own.engine_type.lower() == "sglang",
             count_copies=settings.count_copies if own.count_copies is None else own.count_copies,
             offload=own.offload or settings.offload,
+            older_drafter=own.older_drafter,
             restores_all_groups=(
                 settings.restores_all_groups if own.restores_all_groups is None else own.restores_all_groups
             ),
