@@ -154,10 +154,10 @@ def test_totals_never_fall_and_count_each_event_once(fresh, publishers):
         client.register("pool", model="m", block_size=4, endpoint=pool.url)
         pool.wait_for_subscriber()
         choices = [
-            pool_event("stored", [1]),
+            pool_event("stored", [1, 2, 3]),
             pool_event("removed", [7, 8, 9]),
             pool_event("stored", [4, 5], medium="tape"),
-            pool_event("stored", [6], model_name="other"),
+            pool_event("stored", [5, 6], model_name="other"),
         ]
         for events in [*(rng.choices(choices, k=2) for _ in range(8)), [stored([1], A)], choices[:1]]:
             pool.send(*events)

@@ -100,6 +100,10 @@ class Event(_Body):
     group_idx: _Count | None = Field(default=None, description="A hybrid model's cache group.")
     kv_cache_spec_kind: str | None = Field(default=None, description="That group's kind of attention.")
     kv_cache_spec_sliding_window: Rank | None = None
+    lookahead_token_ids: list[list[_Token]] | None = Field(
+        default=None, description="With a drafter: for each hash, the tokens after its block."
+    )
+    ownership: str | None = Field(default=None, description="Tells apart two stores on one medium.")
 
 
 class EventBatch(_Body):
@@ -153,7 +157,14 @@ class Stream(_Body):
     state: Literal["connecting", "live", "replaying", "disconnected"]
     last_seq: _Count | None = Field(description="Queries see every batch up to this one.")
     complete: bool = Field(description="False once batches are missing for good.")
-    upper_bound: bool = Field(description="Some cache group could not be checked.")
+    upper_bound: bool = Field(description="One of `doubts` can make answers too high.")
+    doubts: list[str] = Field(description="What the events leave open. Usually empty.")
+    lookahead: _Count = Field(description="Tokens after a block that are part of its identity.")
+    older_drafter: bool = Field(description="The engine gives back the last block of each hit.")
+    tail_size: _Count | None = Field(
+        description="A hit may end inside a block, in steps of this many tokens."
+    )
+    chunk_size: _Count | None = Field(description="Its own lower tiers load this many tokens at a time.")
     skipped: dict[str, _Count] = Field(description="Unusable events, by reason.")
     stream_id: _Count = Field(description="Changes whenever the counters start again from 0.")
     replay_seconds: float = Field(description="How long the current replay has run; 0 if there is none.")

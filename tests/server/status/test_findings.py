@@ -73,6 +73,14 @@ def test_block_size_differs(conductor, engine, findings):
     assert findings() == {"block_size_differs": ["w1 (8, registered as 4)"]}
 
 
+def test_cache_groups_whose_sizes_do_not_line_up(conductor, engine, findings, report):
+    full = stored([1, 2, 3], A + B + C, group_idx=0, kv_cache_spec_kind="full_attention")
+    state = stored([4, 5, 6, 3], A + B + C, block_size=3, group_idx=1, kv_cache_spec_kind="mamba")
+    send(conductor, engine, full, state)
+    assert findings() == {"group_size": ["w1"]}
+    assert report()["workers"][0]["streams"][0]["summary"] == "live, doubt: group_size"
+
+
 def test_orphans_until_their_parent_comes(conductor, engine, findings):
     engine.send(stored([1], A), drop=True)
     send(conductor, engine, stored([2, 3], B + C, 1))

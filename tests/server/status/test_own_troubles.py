@@ -80,6 +80,7 @@ def test_a_replay_socket_that_never_answers(publishers):
 @pytest.mark.parametrize(
     ("change", "code", "alerts"),
     [
+        ({"upper_bound": True, "doubts": ["drafter_windows"]}, "answers_may_be_high", set()),
         ({"replay_seconds": 31.0}, "replay_never_ends", {"ReplayNeverEnds"}),
         ({"skipped": {"internal_error": 1}, "engine_events": 999, "complete": False}, "index_failed", set()),
     ],

@@ -107,6 +107,21 @@ STREAM_CHECKS = (
         lambda stream: stream["replay_unanswered"] and stream["replay_endpoint"],
     ),
     Check(
+        "group_size",
+        "warning",
+        "A worker matches nothing, because its cache groups' block sizes do not line up",
+        "Give the engine a block size that each group's size divides, or is a multiple of.",
+        lambda stream: "group_size" in stream["doubts"],
+    ),
+    Check(
+        "answers_may_be_high",
+        "warning",
+        "A worker's events hide something, so its answers may be too high",
+        "For drafter_windows, use vLLM 0.33 or later. For silent_tier, set pool_ttl_secs to the time for "
+        "which that tier keeps a block. docs/matching.md explains each doubt.",
+        lambda stream: stream["upper_bound"] and (", ".join(stream["doubts"]) or True),
+    ),
+    Check(
         "block_size_differs",
         "warning",
         "The events' block size differs from the registered one",

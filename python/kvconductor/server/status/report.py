@@ -136,7 +136,8 @@ def _summary(stream: Row) -> str:
         "incomplete": not stream["complete"],
         "upper bound": stream["upper_bound"],
     }
-    return ", ".join([stream["state"], *(note for note, applies in notes.items() if applies)])
+    doubts = (f"doubt: {doubt}" for doubt in stream["doubts"])
+    return ", ".join([stream["state"], *(note for note, applies in notes.items() if applies), *doubts])
 
 
 def _verdict(problems: int, workers: int) -> str:
