@@ -23,7 +23,7 @@ _HEADERS, _HEADER_TOKENS, _FIRST_TOKENS, _TURN_TOKENS, _TURNS = 2, 4000, 2000, 5
 _CHAT_TOKENS = _FIRST_TOKENS + _TURN_TOKENS * _TURNS
 _CACHE_TOKENS = 1.25 * (_HEADERS * _HEADER_TOKENS + _AGENTS_AN_ENGINE * _CHAT_TOKENS)
 # With every hit that is possible, this keeps the engines about two thirds busy.
-_PREFILL_RATE, _PAUSE_SECS = 10_000, 0.7
+_FLEET_PREFILL_RATE, _REQUESTS_A_SECOND = 80_000, 90
 _ROUNDS = 3
 _MOST_STREAMS = 20_000
 
@@ -34,26 +34,27 @@ def _figure(name: str, unit: str, readings: Mapping[str, float], **targets: floa
     return Figure(name, unit, readings[OURS], peers, **targets, note=f"best peer: {best}")
 
 
-def _agent_chats(arena: Arena, options: Options) -> list[Chat]:
+def _agent_chats(arena: Arena, options: Options, engines: int) -> list[Chat]:
     header, first, turn = map(arena.words, (_HEADER_TOKENS, _FIRST_TOKENS, _TURN_TOKENS))
-    count = (2 if options.quick else 8) * _AGENTS_AN_ENGINE * _CHATS_AN_AGENT
+    count = (2 if options.quick else engines) * _AGENTS_AN_ENGINE * _CHATS_AN_AGENT
     return arena.chats(ChatShape(_HEADERS, header, first, turn, _TURNS), count, seed=1)
 
 
 async def _serve_agents(arena: Arena, chats: list[Chat], side: str, proxies: int = 1) -> tuple[float, float]:
     """Thousands of tokens computed, and the mean milliseconds to the first token."""
-    spec = {"cache_blocks": int(_CACHE_TOKENS / arena.spec.block_size), "prefill_rate": _PREFILL_RATE}
     agents = len(chats) // _CHATS_AN_AGENT
-    async with arena.set_up(side, agents // _AGENTS_AN_ENGINE, proxies, **spec) as setup:
+    engines = agents // _AGENTS_AN_ENGINE
+    blocks, rate = int(_CACHE_TOKENS / arena.spec.block_size), _FLEET_PREFILL_RATE / engines
+    async with arena.set_up(side, engines, proxies, cache_blocks=blocks, prefill_rate=rate) as setup:
         urls, before = [proxy.url for proxy in setup.proxies], sum(arena.host.computed_tokens(setup.engines))
-        outcome = await send_chats(chats, urls, at_once=agents, pause_secs=_PAUSE_SECS)
+        outcome = await send_chats(chats, urls, at_once=agents, pause_secs=agents / _REQUESTS_A_SECOND)
         computed = sum(arena.host.computed_tokens(setup.engines)) - before
         return computed / 1000, outcome.mean_first_token_secs * 1000
 
 
 @in_arena
 async def prefill(arena: Arena, options: Options) -> list[Figure]:
-    chats, computed, first_token = _agent_chats(arena, options), {}, {}
+    chats, computed, first_token = _agent_chats(arena, options, engines=4), {}, {}
     for side in (OURS, *PEERS, *TUNED_PEERS):
         computed[side], first_token[side] = await _serve_agents(arena, chats, side)
     least = arena.least_prefill(chats) / 1000
@@ -72,7 +73,7 @@ async def prefill(arena: Arena, options: Options) -> list[Figure]:
 
 @in_arena
 async def scale_out(arena: Arena, options: Options) -> list[Figure]:
-    chats = _agent_chats(arena, options)
+    chats = _agent_chats(arena, options, engines=8)
     one, four = [await _serve_agents(arena, chats, OURS, proxies) for proxies in (1, 4)]
     return [
         Figure("Tokens computed, one gateway", "k", one[0]),

@@ -1,7 +1,6 @@
 """Kept-alive HTTP/1.1 connections to one engine, for the requests that are relayed.
 
-httptools parses the replies. A general client library would do, but costs more than all else that the
-gateway does for a short request; docs/gateway.md has the figures.
+httptools parses the replies. aiohttp's client, which does the polling, costs too much for each request.
 """
 
 import asyncio

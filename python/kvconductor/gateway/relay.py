@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvconductor.coordinator import Lease
 from kvconductor.gateway import headers
+from kvconductor.gateway.clients import ON_LEAVE
 from kvconductor.gateway.connections import Connection
 from kvconductor.gateway.engines import Engine
 from kvconductor.gateway.fleet import Fleet
@@ -88,7 +89,7 @@ class _Exchange:
         if message["type"] != "http.request":
             raise _ClientLeftError
         body = message.get("body", b"")  # the server has read all of it
-        self._watcher = asyncio.create_task(self._watch(receive))
+        scope["state"][ON_LEAVE] = self._leave
         placement = self._placement = await place(relay.fleet, relay.stored, scope, body)
         if (choice := placement.choose()) is None:
             raise no_engine()
@@ -159,6 +160,7 @@ class _Exchange:
         await send({"type": "http.response.body", "body": piece})
 
     def close(self) -> None:
+        self._scope["state"].pop(ON_LEAVE, None)
         self._disconnect()
         placement, lease, traffic = self._placement, self._lease, self._relay.traffic
         self.status = self.status or 500
@@ -213,9 +215,7 @@ class _Exchange:
             finally:
                 engine.unanswered.discard(connection)
 
-    async def _watch(self, receive: Receive) -> None:
-        """Ends when the client leaves, or at the latest with the reply."""
-        await receive()
+    def _leave(self) -> None:
         self._has_left = True
         if self._connection is not None:
             self._connection.abort()

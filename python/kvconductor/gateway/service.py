@@ -18,6 +18,7 @@ from kvconductor.errors import InvalidInputError
 from kvconductor.gateway import findings, metrics
 from kvconductor.gateway.addresses import Origin
 from kvconductor.gateway.app import App
+from kvconductor.gateway.clients import ClientConnection
 from kvconductor.gateway.fleet import Fleet
 from kvconductor.gateway.options import Options
 from kvconductor.gateway.refusals import error_body
@@ -62,6 +63,7 @@ class Gateway:
             keyfile=options.ssl_keyfile,
             grace_secs=options.drain_secs,
             error_body=error_body,
+            connection=ClientConnection,
         )
         scheme = "https" if options.ssl_certfile else "http"
         print(
