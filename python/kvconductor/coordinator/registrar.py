@@ -140,7 +140,8 @@ class FleetRegistrar:
         serving = {wanted.model for wanted in self._wanted.values() if wanted.role == "worker"}
         for key, pool in self._wanted.items():
             if pool.role == "central_pool" and (present := self._acknowledged.get(key) or listed.get(key)):
-                earlier = {each.model for each in (*self._owned.values(), *listed.values())}
+                earlier = {each.model for each in self._owned.values()}
+                earlier |= {each.model for each in listed.values()}
                 if not serving or serving & earlier:
                     self._wanted[key] = pool.model_copy(update={"model": present.model})
 
