@@ -14,6 +14,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from statistics import median
 from tempfile import NamedTemporaryFile
+from typing import cast
 
 from kvconductor.rendering import Renderer
 
@@ -67,9 +68,14 @@ def _transformers() -> Callable[[bytes], list[int]]:
 
     def render(body: bytes) -> list[int]:
         request = json.loads(body)
-        options = {"chat_template": source, "add_generation_prompt": True, "return_dict": False}
-        ids: list[int] = tokenizer.apply_chat_template(request["messages"], request["tools"], **options)
-        return ids
+        ids = tokenizer.apply_chat_template(
+            request["messages"],
+            request["tools"],
+            chat_template=source,
+            add_generation_prompt=True,
+            return_dict=False,
+        )
+        return cast(list[int], ids)
 
     return render
 

@@ -49,6 +49,10 @@ def run(settings: Settings, extend: Callable[[Conductor], Extension] | None = No
                 signal.signal(number, first_to_stop.handle_exit)
             sys.setswitchinterval(_SWITCH_INTERVAL_SECS)
             gc.freeze()  # or a full collection walks every imported module, in the middle of a query
+            if limits.max_connections < settings.max_connections:
+                log.info(
+                    "max_connections is %d here; a higher ulimit -Hn would allow more", limits.max_connections
+                )
             print(f"listening on {settings.url_at(settings.host)}", flush=True)
             uvloop.run(_serve_both(extension.server, server) if extension else server.serve())
 
@@ -78,8 +82,6 @@ async def _serve_both(first_to_stop: HttpServer, last_to_stop: HttpServer) -> No
 def _claim_limits(settings: Settings) -> Limits:
     """Raises the limit on file descriptors, and keeps connections off those that the conductor needs."""
     affordable = descriptors.for_connections(settings.max_streams)
-    if affordable < settings.max_connections:
-        log.info("max_connections is %d here; a higher ulimit -Hn would allow more", affordable)
     return Limits(
         max_connections=min(settings.max_connections, affordable),
         max_body_bytes=settings.max_body_bytes,
