@@ -10,6 +10,8 @@ use crate::types::matches::{Match, Matches};
 
 /// So many idle workers that have left keep their turn, in case they return.
 const MOST_ABSENT: usize = 256;
+/// vLLM's default.
+const USUAL_BLOCK_SIZE: u64 = 16;
 
 /// What the conductor and the router's own failures say of a worker.
 #[derive(Clone, Copy, Default)]
@@ -306,6 +308,8 @@ impl Candidates {
     fn usable(&self, slot: usize, remembered: usize, request: &Request) -> u64 {
         let tokens = request.reusable.min(remembered as u64);
         match self.block_size {
+            // Nothing tells the block size, and so short a prefix is probably no block at all.
+            0 if request.matches.is_none() && tokens < USUAL_BLOCK_SIZE => 0,
             0 => tokens,
             size => tokens - tokens % u64::from(self.slots[slot].block_size(size)),
         }
