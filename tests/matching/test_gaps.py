@@ -69,6 +69,12 @@ def test_borrowing_a_block_that_was_waiting_adds_no_copy(worker, late, copies):
     assert late.hit("ABC") == 4
 
 
+def test_a_repeat_of_a_block_that_was_waiting_adds_no_copy(late):
+    late.send(stored("B", parent="a"))
+    late.send(stored("AB"), removed("b"))
+    assert late.hit("AB") == 4
+
+
 def test_a_complete_stream_borrows_nothing(fleet, worker):
     fleet.worker().send(stored("AB"))
     worker.send(stored("C", parent="b"))

@@ -88,6 +88,13 @@ def test_an_lmcache_chunk_takes_the_root_of_its_device_store(worker, keys, query
     assert (worker.hit("AB", **query), worker.hit("AB"), worker.skipped()) == (0, 0, {"unknown_root": 1})
 
 
+def test_after_lost_batches_an_lmcache_chunk_needs_its_blocks_on_the_device(worker):
+    worker.send(stored("AB"), removed("ba"))
+    worker.mark("gap")
+    worker.send(stored("AB", "x", block_size=8, medium="CPU"))
+    assert (worker.hit("AB"), worker.skipped()) == (0, {"unknown_root": 1})
+
+
 @pytest.mark.parametrize("owners", [(None, "kvcr"), ("kvcr", None), ("kvcr", "other")])
 def test_each_owner_removes_only_its_own_copy(worker, owners):
     worker.send(*(stored("AB", medium="CPU", ownership=owner) for owner in owners))

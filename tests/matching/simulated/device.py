@@ -122,9 +122,13 @@ class Device:
             self.announce(number, request, end - self.unit, end, self.unit)
 
     def allocate(self, number, request, ends):
+        in_use = {request.hash(end) for end in range(1, request.hashed + 1)}
         for end in ends:
             if len(self.blocks) >= self.capacity:
-                group, victim = self.blocks.pop(0)
+                # A running request keeps one copy of each of its blocks.
+                free = (b for b in self.blocks if b[1] not in in_use or self.copies[b] > 1)
+                group, victim = next(free)
+                self.blocks.remove((group, victim))
                 self.copies[group, victim] -= 1
                 self.events.append(
                     {"type": "BlockRemoved", "block_hashes": [victim], "medium": "GPU", "group_idx": group}

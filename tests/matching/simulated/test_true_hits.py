@@ -59,7 +59,8 @@ CASES = {
     "offload": Case(connector=chunks(1)),
     "placeholder chunks": Case(connector=chunks(3)),
     "described chunks, lookahead": Case(connector=chunks(2, described=True), lookahead=1),
-    "chunks, mamba": Case([FULL, MAMBA], chunks(2, described=True)),
+    # An engine that often lacks a state computes blocks again, and may pass for a drafter for a while.
+    "chunks, mamba": Case([FULL, MAMBA], chunks(2, described=True), exact=0.85),
     "chunks, window": Case([WINDOW, FULL], chunks(2)),
     # Only the fine blocks that the device has listed can be checked.
     "offload, finer windows": Case(FINE, chunks(1), exact=0.7),

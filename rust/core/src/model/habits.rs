@@ -100,12 +100,12 @@ impl ModelIndex {
         let on_device = |&hash: &EngineHash| self.on_device(source, group, hash);
         let Some((last, slot)) = hashes.iter().map_while(on_device).enumerate().last() else {
             let habits = &self.workers[source.owner].habits;
-            // The hit ended at the parent, and the block after it is new: nothing was given back.
+            // The hit ended at the parent, and the device lacks the next block: nothing was given back.
             let is_plain_hit = habits.evidence > LEAST_EVIDENCE
                 && parent.is_some_and(|parent| {
                     !habits.latest_ends.contains(&parent) && on_device(&parent).is_some()
                 })
-                && self.ledger.known_to(source.owner, hashes[0]).is_none();
+                && (source.complete || self.ledger.known_to(source.owner, hashes[0]).is_none());
             // After lost batches, the block may only be new to us.
             return -i8::from(is_plain_hit) * if source.complete { 2 } else { 1 };
         };

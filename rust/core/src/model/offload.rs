@@ -7,7 +7,7 @@ use crate::bits;
 use crate::ledger::{Location, PlaneKind};
 use crate::lower_tier::{Claim, MAX_FOREIGN_CHUNK};
 use crate::tree::{Owner, Position, Span};
-use crate::types::event::{Batch, Skip, Store, StreamId};
+use crate::types::event::{Batch, Skip, Store, StreamId, Tier};
 use crate::types::hash::{ContentHash, EngineHash};
 
 impl ModelIndex {
@@ -162,7 +162,7 @@ impl ModelIndex {
             return Err(Skip::BlockSizeMismatch);
         }
         if worker.own_tiers.has_roots() || !source.complete {
-            contents[0] = self.proven_start(chunks, &contents).ok_or(Skip::UnknownRoot)?;
+            contents[0] = self.proven_start(source, chunks, &contents).ok_or(Skip::UnknownRoot)?;
         }
         self.workers[source.owner].own_tiers.foreign_chunk = blocks;
         self.store_by_content(Chain { hashes: &hashes, contents: &contents, trusts_root: true, ..*chunks })
@@ -170,7 +170,7 @@ impl ModelIndex {
 
     /// The content hash that the first of these blocks has on the worker's device, if only one of its prompts
     /// has these tokens. Such a chunk names no salt or adapter, and has the same hash under all of them.
-    fn proven_start(&self, chunks: &Chain, contents: &[ContentHash]) -> Option<ContentHash> {
+    fn proven_start(&self, source: &Source, chunks: &Chain, contents: &[ContentHash]) -> Option<ContentHash> {
         let (tree, owner) = (self.ledger.tree(), chunks.owner);
         let position_of = |hash| Some(tree.position(self.ledger.known_to(owner, hash)?.slot));
         let parent = chunks.parent.map_or(Some(Position::ROOT), position_of)?;
@@ -192,6 +192,14 @@ impl ModelIndex {
             (!holds.is_empty()).then_some((root, end))
         });
         let (root, end) = proven.next().filter(|_| proven.next().is_none())?;
+        // After lost batches the request's own store may be missing, and a remembered one be another's.
+        let on_device =
+            |kind: &PlaneKind| kind.location().is_some_and(|at| at.tier == Tier::Npu && at.confirmed);
+        if !source.complete
+            && self.ledger.run_holds(owner, end.run(), 1 << end.offset(), on_device).is_empty()
+        {
+            return None;
+        }
         let start = if chunks.parent.is_some() { (root == given).then_some(contents[0])? } else { root };
         position_of(*chunks.hashes.last()?).is_none_or(|known| known == end).then_some(start)
     }

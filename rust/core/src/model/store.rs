@@ -263,6 +263,8 @@ impl ModelIndex {
             &mut spans,
             chain.now,
         )?;
+        // First, since a block that waited brings its copies, and a repeat must not add one to them.
+        self.settle_waiting(chain.owner, &spans, chain.now);
         for &span in &spans {
             self.deposit(chain.owner, chain.claim, span, chain.now);
             self.join_pools(span, chain.now);
@@ -309,15 +311,8 @@ impl ModelIndex {
         if self.workers[owner].waiting.is_empty() {
             return;
         }
+        self.settle_waiting(owner, spans, now);
         let mut parents: Vec<Slot> = spans.iter().flat_map(|span| span.slots()).collect();
-        for &slot in &parents {
-            let hash = self.ledger.tree().hash(slot);
-            if let Some(orphan) =
-                self.workers[owner].waiting.take(hash).filter(|orphan| orphan.is_alive(now, &self.config))
-            {
-                self.settle(owner, slot.span(), &orphan, now);
-            }
-        }
         let mut placed = Vec::new();
         while let Some(parent) = parents.pop() {
             let hash = self.ledger.tree().hash(parent);
@@ -332,6 +327,19 @@ impl ModelIndex {
                     self.join_pools(span, now);
                     parents.push(span.last());
                 }
+            }
+        }
+    }
+
+    /// Settles those of these blocks that were waiting themselves.
+    fn settle_waiting(&mut self, owner: Owner, spans: &[Span], now: Time) {
+        if self.workers[owner].waiting.is_empty() {
+            return;
+        }
+        for slot in spans.iter().flat_map(|span| span.slots()) {
+            let orphan = self.workers[owner].waiting.take(self.ledger.tree().hash(slot));
+            if let Some(orphan) = orphan.filter(|orphan| orphan.is_alive(now, &self.config)) {
+                self.settle(owner, slot.span(), &orphan, now);
             }
         }
     }
