@@ -115,6 +115,7 @@ def test_threads_share_a_client(server):
         assert all(threads.map(lambda length: measures_rightly(client, length), range(4, 100, 4)))
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_forked_child_opens_its_own_connection(server):
     def check(length):
         assert measures_rightly(client, length)
