@@ -77,7 +77,7 @@ def draw(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benches.report", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from --json; their runs add up")
-    parser.add_argument("--chart", type=Path, metavar="SVG", help="such as docs/images/performance.svg")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the headline ratios")
     arguments = parser.parse_args()
     results, *later = map(Results.read, arguments.files)
     for more in later:
